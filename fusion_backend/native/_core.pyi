@@ -1,0 +1,239 @@
+"""The native executor and its kernels.
+
+A step is made from operands, which are windows on numbered slots. A plan says where each slot
+lives. Factories raise ValueError for operands that do not fit together, and `Plan` for a window
+that leaves its slot, so no mistake in a lowering can become an access out of bounds.
+
+Operands may have any strides that are not negative (0 broadcasts), and any of their sizes may be 0.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+# slot, offset, dtype name, shape, strides; the offset and the strides count elements.
+Operand: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
+# op, result dtype, the values that it reads, immediates.
+Instruction: TypeAlias = tuple[str, str, tuple[int, ...], tuple[float | int, ...]]
+# table [N, W] float32, ids [R, C, L], int64 offsets [C, L] or None, weights [R, C, L] or None,
+# and an id to skip or None. Ids of a float dtype are truncated before the offset is added.
+Term: TypeAlias = tuple[Operand, Operand, Operand | None, Operand | None, int | None]
+Reduction: TypeAlias = Literal["sum", "mean", "max"]
+
+def isa() -> str:
+    """The form of our kernels in use: "avx512", "avx2" or "portable"."""
+
+def available_isas() -> list[str]: ...
+def set_isa(name: str) -> None:
+    """Choose the form of the steps that are made from now on."""
+
+def max_threads() -> int: ...
+def set_max_threads(count: int) -> None:
+    """Set OpenMP's count for this thread, which a primitive reads when it is created."""
+
+def guard_fork() -> None:
+    """From now on, keep OpenMP usable in the child of a fork."""
+
+def bind_onednn(functions: Mapping[str, int], engine: int) -> None:
+    """Hand over the engine, and the address of each function that ONEDNN_FUNCTIONS names."""
+
+ONEDNN_FUNCTIONS: tuple[str, ...]
+
+def allocate(nbytes: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    """Uninitialised bytes, aligned to a cache line, and on huge pages where they are many."""
+
+class IdError(IndexError):
+    """An id outside its table. Of several in one step, that of the first row is reported."""
+
+    plan: Plan
+    step: int  # index in the plan
+    source: int  # which of the step's terms or index operands, counted in the order given
+    slot: int
+    element: int  # where the id lies in its slot
+    value: int | float  # the id with its offset, or the float that is no integer of 64 bits
+
+class Step:
+    @property
+    def kernel(self) -> str:
+        """Such as "elementwise:avx2"."""
+    @property
+    def reads(self) -> list[int]: ...
+    @property
+    def writes(self) -> list[int]: ...
+
+class Program:
+    """Elementwise arithmetic in SSA form: the inputs are the first values, the last is the result.
+
+    The operands of an instruction have one dtype, but for `cast` and the condition of `where`.
+    Each follows eager on NaN, infinities and overflow.
+
+    any dtype   constant(value) cast where eq ne lt le gt ge add sub mul neg abs square
+                maximum minimum relu
+    integers    and or xor not (bitwise, and logical on bool)
+    not bool    floor_divide trunc_divide remainder (an integer divisor of 0 gives 0)
+    float32     div pow reciprocal sqrt rsqrt exp log log1p sin cos erf tanh floor ceil round
+                isnan sigmoid silu mish gelu gelu_tanh hardswish hardsigmoid leaky_relu(slope)
+                elu(alpha, scale, input_scale) softplus(beta, threshold)
+
+    The dtypes are float32, bool, uint8, int8, int16, int32 and int64. `cast` also reads and
+    writes float64, float16 and bfloat16.
+    """
+
+    def __init__(self, inputs: Sequence[str], instructions: Sequence[Instruction]) -> None: ...
+
+def elementwise(program: Program, inputs: Sequence[Operand], out: Operand, threads: int) -> Step:
+    """All operands have the shape of `out`, which may be the same window as an input."""
+
+def copy(pairs: Sequence[tuple[Operand, Operand]], threads: int) -> Step:
+    """Copy each source to its destination, of the same shape and any one dtype."""
+
+def reduce(
+    op: Literal["sum", "mean", "max", "min", "norm1", "norm2"],
+    source: Operand,
+    axes: Sequence[int],
+    out: Operand,
+    threads: int,
+) -> Step:
+    """`out` has size 1 on `axes`. float32; sum, max and min also take int64 and the last two bool."""
+
+def cumsum(source: Operand, axis: int, out: Operand, threads: int) -> Step:
+    """float32 or int64."""
+
+def softmax(source: Operand, axis: int, log: bool, out: Operand, threads: int) -> Step: ...
+def lookups(
+    fields: Sequence[tuple[Sequence[Term], Reduction, Operand]],
+    dense: Sequence[tuple[Operand, Operand]],
+    threads: int,
+) -> Step:
+    """One pass over blocks of rows, with every id checked.
+
+    A field's destination [R, C, W] gets the reduction, over its terms and their L, of the rows
+    that the ids name, or zeros where there are none. A dense pair is a source [R, C, W] of any
+    dtype and its float32 destination. R, C and W may differ from field to field.
+    """
+
+def embedding_bag(
+    table: Operand,
+    ids: Operand,
+    starts: Operand,
+    weights: Operand | None,
+    skip: int | None,
+    reduction: Reduction,
+    out: Operand,
+    threads: int,
+) -> Step:
+    """Bag b of `out` [B, W] reduces ids[starts[b]:starts[b + 1]], or to the end if there is no
+    such start. Source 1 of an IdError is a start that is out of order or range, or a first
+    start other than 0.
+    """
+
+def take(
+    source: Operand,
+    indices: Sequence[tuple[Operand, int, int]],
+    wrap: bool,
+    out: Operand,
+    threads: int,
+) -> Step:
+    """out[i] = the element that lies sum(index[i] * stride) after source[i], for any dtype.
+
+    `indices` holds (index, size, stride). All operands have the shape of `out`. With `wrap`, an
+    index from -size to -1 counts from the end.
+    """
+
+def normalize(
+    source: Operand,
+    residual: Operand | None,
+    weight: Operand | None,
+    bias: Operand | None,
+    eps: float,
+    center: bool,
+    out: Operand,
+    threads: int,
+) -> Step:
+    """Layer norm of source + residual over the last axis of [R, W]; RMS norm if not `center`."""
+
+def group_norm(
+    source: Operand,
+    groups: int,
+    weight: Operand | None,
+    bias: Operand | None,
+    eps: float,
+    out: Operand,
+    threads: int,
+) -> Step:
+    """`source` and `out` are [N, C, S]."""
+
+def pool(
+    op: Literal["max", "mean"],
+    source: Operand,
+    windows: Sequence[Sequence[tuple[int, int, int, int]]],
+    out: Operand,
+    threads: int,
+) -> Step:
+    """Pool [N, C, D, H, W]. `windows` gives, for each position on each of the last three axes of
+    `out`, (first, count, step, divisor); a mean divides by the product of the three divisors.
+    """
+
+def primitive(
+    handle: int,
+    arguments: Sequence[tuple[int, int, Operand, bool]],
+    scratchpad: tuple[int, int] | None,
+    kernel: str,
+    owner: object,
+    threads: int,
+) -> Step:
+    """A oneDNN primitive that was created for `threads`, and is kept alive by `owner`.
+
+    An argument is (its DNNL_ARG, its memory descriptor, where it lies, whether it is written).
+    The scratchpad is (its descriptor, its bytes).
+    """
+
+class Arenas:
+    """Scratch memory that plans share: one arena for each call that runs at the same time."""
+
+    def __init__(self) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+
+class Plan:
+    """An immutable list of steps. Many threads may run it at once, with the GIL released."""
+
+    notes: Any  # the maker's own; the executor never reads it
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        inputs: Sequence[tuple[int, str, tuple[int, ...]]],
+        outputs: Sequence[tuple[int, str, tuple[int, ...]]],
+        constants: Mapping[int, np.ndarray[Any, Any]],
+        temporaries: Mapping[int, tuple[int, int]],
+        arenas: Arenas,
+    ) -> None:
+        """Inputs and outputs are (slot, dtype, shape), and contiguous as steps see them.
+        Constants are contiguous arrays. A temporary is (offset, size) in the arena, in bytes.
+        """
+    def run(self, tensors: Sequence[Any], as_torch: bool) -> list[Any]:
+        """Run on torch tensors or NumPy arrays of any strides, and return new ones."""
+    def profile(self, tensors: Sequence[Any], as_torch: bool) -> tuple[list[Any], list[float]]:
+        """Like `run`, with the seconds that each step took."""
+
+class PlanCache:
+    """The plans that were used last, by their inputs' dtypes and shapes and a key of integers."""
+
+    def __init__(self, max_plans: int, max_bytes: int) -> None: ...
+    def __len__(self) -> int: ...
+    def add(self, plan: Plan, key: tuple[int, ...], nbytes: int) -> None:
+        """`nbytes` is what the plan holds alone. The newest plan always stays."""
+    def find(self, tensors: Sequence[Any], key: tuple[int, ...]) -> Plan | None: ...
+    def run(
+        self, tensors: Sequence[Any], key: tuple[int, ...] = (), as_torch: bool | None = None
+    ) -> list[Any] | None:
+        """Find and run. By default the results are torch's if any input is.
+
+        None means that there is no plan, or that an input is not plain: plain is a dense CPU
+        tensor or Parameter without a lazy negation, or an aligned ndarray in native byte order.
+        """
+    @property
+    def last(self) -> Plan | None:
+        """The plan that was added or found last."""
