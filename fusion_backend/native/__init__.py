@@ -1,0 +1,22 @@
+"""The step executor and our own vector kernels, in C++. They hold no policy.
+
+_core.pyi   the interface
+core/       operands, steps, programs and loop nests: plain C++ for any CPU
+kernels/    written once over simd.h, and compiled once for each instruction set
+python/     the bindings, and the executor, which handles Python's objects
+"""
+
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from fusion_backend.native._openmp import share_torchs_openmp
+
+share_torchs_openmp()
+
+from fusion_backend.native._core import *  # noqa: E402, F403
+
+if not TYPE_CHECKING:
+    # The stub declares these for type checkers; annotations need them at run time too.
+    Operand: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
+    Instruction: TypeAlias = tuple[str, str, tuple[int, ...], tuple[float | int, ...]]
+    Term: TypeAlias = tuple[Operand, Operand, Operand | None, Operand | None, int | None]
+    Reduction: TypeAlias = Literal["sum", "mean", "max"]

@@ -1,0 +1,59 @@
+#include "core/isa.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <optional>
+
+#include "core/operand.h"
+
+namespace fusion {
+namespace {
+
+std::optional<Isa> chosen;
+
+Isa supported_by_cpu() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::portable;
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return avx512 ? Isa::avx512 : Isa::avx2;
+#else
+  return Isa::portable;
+#endif
+}
+
+Isa allowed_by_environment() {
+  const char* value = std::getenv("ONEDNN_MAX_CPU_ISA");
+  if (!value || !*value) value = std::getenv("DNNL_MAX_CPU_ISA");
+  std::string limit = value ? value : "";
+  for (char& letter : limit) letter = std::toupper(static_cast<unsigned char>(letter));
+  if (limit == "SSE41" || limit == "AVX") return Isa::portable;
+  return limit.starts_with("AVX2") ? Isa::avx2 : Isa::avx512;
+}
+
+}  // namespace
+
+const char* name_of(Isa isa) {
+  constexpr const char* names[] = {"portable", "avx2", "avx512"};
+  return names[static_cast<int>(isa)];
+}
+
+Isa best_isa() {
+  static const Isa best = std::min(supported_by_cpu(), allowed_by_environment());
+  return best;
+}
+
+Isa current_isa() { return chosen.value_or(best_isa()); }
+
+void set_isa(std::string_view name) {
+  for (Isa isa : {Isa::portable, Isa::avx2, Isa::avx512}) {
+    if (name == name_of(isa) && isa <= best_isa()) {
+      chosen = isa;
+      return;
+    }
+  }
+  reject("'" + std::string(name) + "' is not available; the best here is " + name_of(best_isa()));
+}
+
+}  // namespace fusion

@@ -1,0 +1,123 @@
+// Moving a tile, with a loop for each kind of strides.
+#include "kernels/convert.h"
+#include "kernels/kernels.h"
+#include "kernels/simd.h"
+
+namespace fusion::FUSION_ISA {
+namespace {
+
+// Rows of kPiece bytes or more. The last piece overlaps the one before it, so there is no tail.
+template <Index kPiece>
+void copy_in_pieces(const std::byte* from, Index from_stride, std::byte* to, Index to_stride,
+                    Index rows, Index bytes) {
+  if constexpr (kPiece > 1) {
+    if (bytes < kPiece) {
+      return copy_in_pieces<kPiece / 2>(from, from_stride, to, to_stride, rows, bytes);
+    }
+  }
+  using Piece [[gnu::vector_size(kPiece), gnu::aligned(1)]] = char;
+  const auto move = [](std::byte* target, const std::byte* source) {
+    *reinterpret_cast<Piece*>(target) = *reinterpret_cast<const Piece*>(source);
+  };
+  for (Index row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
+    for (Index at = 0; at < bytes - kPiece; at += kPiece) move(to + at, from + at);
+    move(to + bytes - kPiece, from + bytes - kPiece);
+  }
+}
+
+void copy_rows(const std::byte* from, Index from_stride, std::byte* to, Index to_stride, Index rows,
+               Index bytes) {
+  constexpr Index kWorthACall = 512;
+  if (bytes < kWorthACall) {
+    return copy_in_pieces<sizeof(Vec)>(from, from_stride, to, to_stride, rows, bytes);
+  }
+  for (Index row = 0; row < rows; ++row) {
+    std::memmove(to + row * to_stride, from + row * from_stride, bytes);
+  }
+}
+
+template <class T>
+void copy_elements(const Tile& from, const Tile& to, Index rows, Index columns) {
+  // A loop over a few columns would spend its time starting and ending.
+  constexpr Index kFewColumns = 8, kStrip = 128;
+  const T* const source = static_cast<const T*>(from.data);
+  T* const target = static_cast<T*>(to.data);
+  const auto copy_line = [](const T* in, Index in_stride, T* out, Index out_stride, Index count) {
+    if (in_stride == 0 && out_stride == 1) {
+      std::fill_n(out, count, T{*in});
+    } else {
+#pragma GCC unroll 4
+      for (Index i = 0; i < count; ++i) out[i * out_stride] = in[i * in_stride];
+    }
+  };
+  if (columns >= kFewColumns || rows <= columns) {
+    for (Index row = 0; row < rows; ++row) {
+      copy_line(source + row * from.row_stride, from.column_stride, target + row * to.row_stride,
+                to.column_stride, columns);
+    }
+    return;
+  }
+  for (Index row = 0; row < rows; row += kStrip) {
+    for (Index column = 0; column < columns; ++column) {
+      copy_line(source + row * from.row_stride + column * from.column_stride, from.row_stride,
+                target + row * to.row_stride + column * to.column_stride, to.row_stride,
+                std::min(kStrip, rows - row));
+    }
+  }
+}
+
+FUSION_INLINE void transpose_4x4(const float* from, Index from_stride, float* to, Index to_stride) {
+  using Quad [[gnu::vector_size(16), gnu::aligned(4)]] = float;
+  const auto line = [&](Index i) { return *reinterpret_cast<const Quad*>(from + i * from_stride); };
+  const Quad a = line(0), b = line(1), c = line(2), d = line(3);
+  const Quad ab_low{a[0], b[0], a[1], b[1]}, ab_high{a[2], b[2], a[3], b[3]};
+  const Quad cd_low{c[0], d[0], c[1], d[1]}, cd_high{c[2], d[2], c[3], d[3]};
+  const auto put = [&](Index i, Quad value) {
+    *reinterpret_cast<Quad*>(to + i * to_stride) = value;
+  };
+  put(0, Quad{ab_low[0], ab_low[1], cd_low[0], cd_low[1]});
+  put(1, Quad{ab_low[2], ab_low[3], cd_low[2], cd_low[3]});
+  put(2, Quad{ab_high[0], ab_high[1], cd_high[0], cd_high[1]});
+  put(3, Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]});
+}
+
+// to[row][column] = from[column][row], at least 4 by 4. The last squares overlap their neighbours.
+void transpose(const float* from, Index from_stride, float* to, Index to_stride, Index rows,
+               Index columns) {
+  constexpr Index kStrip = kCacheLine / sizeof(float);
+  for (Index row_strip = 0; row_strip < rows; row_strip += kStrip) {
+    for (Index column_strip = 0; column_strip < columns; column_strip += kStrip) {
+      for (Index r = row_strip; r < std::min(row_strip + kStrip, rows); r += 4) {
+        for (Index c = column_strip; c < std::min(column_strip + kStrip, columns); c += 4) {
+          const Index row = std::min(r, rows - 4), column = std::min(c, columns - 4);
+          transpose_4x4(from + column * from_stride + row, from_stride,
+                        to + row * to_stride + column, to_stride);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void copy_tile(Tile from, Tile to, Index rows, Index columns, Index element_size) {
+  if (rows == 0 || columns == 0) return;
+  if (columns == 1 || (to.column_stride != 1 && to.row_stride == 1 && rows > 1)) {
+    std::swap(rows, columns);
+    std::swap(from.row_stride, from.column_stride);
+    std::swap(to.row_stride, to.column_stride);
+  }
+  if (to.column_stride == 1 && from.column_stride == 1) {
+    copy_rows(static_cast<const std::byte*>(from.data), from.row_stride * element_size,
+              static_cast<std::byte*>(to.data), to.row_stride * element_size, rows,
+              columns * element_size);
+  } else if (to.column_stride == 1 && from.row_stride == 1 && from.column_stride != 0 &&
+             element_size == sizeof(float) && rows >= 4 && columns >= 4) {
+    transpose(static_cast<const float*>(from.data), from.column_stride,
+              static_cast<float*>(to.data), to.row_stride, rows, columns);
+  } else {
+    with_size(element_size, [&]<class T>(T) { copy_elements<T>(from, to, rows, columns); });
+  }
+}
+
+}  // namespace fusion::FUSION_ISA

@@ -1,0 +1,244 @@
+#include "kernels/operations.h"
+
+#include "kernels/convert.h"
+#include "kernels/vector_math.h"
+
+namespace fusion::FUSION_ISA {
+namespace {
+
+// A loop over elements, which the compiler vectorises where it can.
+template <class T, class Function>
+Operation each(Function) {
+  return [](void* out, const void* const* arguments, const float*, Index count) {
+    const T* a = static_cast<const T*>(arguments[0]);
+    if constexpr (std::is_invocable_v<Function, T>) {
+      auto* result = static_cast<std::invoke_result_t<Function, T>*>(out);
+#pragma omp simd
+      for (Index i = 0; i < count; ++i) result[i] = Function{}(a[i]);
+    } else {
+      const T* b = static_cast<const T*>(arguments[1]);
+      auto* result = static_cast<std::invoke_result_t<Function, T, T>*>(out);
+#pragma omp simd
+      for (Index i = 0; i < count; ++i) result[i] = Function{}(a[i], b[i]);
+    }
+  };
+}
+
+// A loop over vectors, of a function that takes the op's immediates after x.
+template <size_t... kImmediate, class Function>
+Operation vectors(Function) {
+  return [](void* out, const void* const* arguments, const float* immediates, Index count) {
+    const float* x = static_cast<const float*>(arguments[0]);
+    [[maybe_unused]] const float values[] = {immediates[0], immediates[1], immediates[2]};
+    for_each_vector(count, [&](Index i, auto lanes) {
+      lanes.store(static_cast<float*>(out) + i,
+                  Function{}(lanes.load(x + i), values[kImmediate]...));
+    });
+  };
+}
+
+template <class T>
+void select(void* out, const void* const* arguments, const float*, Index count) {
+  const auto* condition = static_cast<const uint8_t*>(arguments[0]);
+  const T *a = static_cast<const T*>(arguments[1]), *b = static_cast<const T*>(arguments[2]);
+#pragma omp simd
+  for (Index i = 0; i < count; ++i) {
+    const T if_true = a[i], if_false = b[i];
+    static_cast<T*>(out)[i] = condition[i] ? if_true : if_false;
+  }
+}
+
+Operation find_cast(DType from, DType to) {
+  return with_type(from, [&]<class From>(From) {
+    return with_type(
+        to, []<class To>(To) { return each<From>([](From x) { return convert<To>(x); }); });
+  });
+}
+
+// The ops that floats and integers spell alike.
+template <class T>
+Operation find_ordering(Op op) {
+  // clang-format off
+  switch (op) {
+    case Op::eq: return each<T>([](T a, T b) -> uint8_t { return a == b; });
+    case Op::ne: return each<T>([](T a, T b) -> uint8_t { return a != b; });
+    case Op::lt: return each<T>([](T a, T b) -> uint8_t { return a < b; });
+    case Op::le: return each<T>([](T a, T b) -> uint8_t { return a <= b; });
+    case Op::gt: return each<T>([](T a, T b) -> uint8_t { return a > b; });
+    case Op::ge: return each<T>([](T a, T b) -> uint8_t { return a >= b; });
+    case Op::maximum: return each<T>([](T a, T b) { return maximum(a, b); });
+    case Op::minimum: return each<T>([](T a, T b) { return minimum(a, b); });
+    case Op::relu: return each<T>([](T x) { return maximum(T{}, x); });
+    default: reject("an elementwise op has no loop for its dtype");
+  }
+  // clang-format on
+}
+
+// Dividing by 0, or the lowest integer by -1, would trap.
+template <class T>
+T truncated_quotient(T a, T b) {
+  if (std::is_signed_v<T> && b == T(-1)) return T(-std::make_unsigned_t<T>(a));
+  return b == 0 ? 0 : a / b;
+}
+
+template <class T>
+T truncated_remainder(T a, T b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return __builtin_fmodf(a, b);
+  } else {
+    return b == 0 || (std::is_signed_v<T> && b == T(-1)) ? 0 : a % b;
+  }
+}
+
+// Whether the division that left this remainder rounded up.
+template <class T>
+bool rounded_up(T remainder, T divisor) {
+  return remainder != 0 && (remainder < T{}) != (divisor < T{});
+}
+
+template <class T>
+T floored_remainder(T a, T b) {
+  const T remainder = truncated_remainder(a, b);
+  return rounded_up(remainder, b) ? remainder + b : remainder;
+}
+
+template <class T>
+T floored_quotient(T a, T b) {
+  const T remainder = truncated_remainder(a, b);
+  if constexpr (std::is_floating_point_v<T>) {
+    // floor(a / b) would be one too many where the quotient rounds up to a whole number.
+    if (b == 0) return a / b;
+    const T quotient = (a - remainder) / b - rounded_up(remainder, b);
+    if (quotient == 0) return __builtin_copysignf(0, a / b);
+    const T whole = __builtin_floorf(quotient);
+    return quotient - whole > 0.5f ? whole + 1 : whole;
+  } else {
+    return truncated_quotient(a, b) - rounded_up(remainder, b);
+  }
+}
+
+// The ops in which the sign plays no part. Unsigned arithmetic wraps around, as eager's does.
+template <class T>
+Operation find_wrapping(Op op) {
+  // clang-format off
+  switch (op) {
+    case Op::add: return each<T>([](T a, T b) -> T { return a + b; });
+    case Op::sub: return each<T>([](T a, T b) -> T { return a - b; });
+    case Op::mul: return each<T>([](T a, T b) -> T { return 1u * a * b; });
+    case Op::square: return each<T>([](T x) -> T { return 1u * x * x; });
+    case Op::neg: return each<T>([](T x) -> T { return -x; });
+    case Op::bit_and: return each<T>([](T a, T b) -> T { return a & b; });
+    case Op::bit_or: return each<T>([](T a, T b) -> T { return a | b; });
+    case Op::bit_xor: return each<T>([](T a, T b) -> T { return a ^ b; });
+    case Op::bit_not: return each<T>([](T x) -> T { return ~x; });
+    default: return nullptr;
+  }
+  // clang-format on
+}
+
+template <class T>
+Operation find_integer(Op op) {
+  using Unsigned = std::make_unsigned_t<T>;
+  if (Operation wrapping = find_wrapping<Unsigned>(op)) return wrapping;
+  // clang-format off
+  switch (op) {
+    case Op::abs: return each<T>([](T x) -> T { return x < T{} ? T(-Unsigned(x)) : x; });
+    case Op::trunc_divide: return each<T>([](T a, T b) { return truncated_quotient(a, b); });
+    case Op::floor_divide: return each<T>([](T a, T b) { return floored_quotient(a, b); });
+    case Op::remainder: return each<T>([](T a, T b) { return floored_remainder(a, b); });
+    default: return find_ordering<T>(op);
+  }
+  // clang-format on
+}
+
+Operation find_logical(Op op) {
+  // clang-format off
+  switch (op) {
+    case Op::add: return find_integer<uint8_t>(Op::bit_or);
+    case Op::sub: return find_integer<uint8_t>(Op::bit_xor);
+    case Op::neg: return find_integer<uint8_t>(Op::abs);
+    case Op::bit_not: return each<uint8_t>([](uint8_t x) -> uint8_t { return x == 0; });
+    default: return find_integer<uint8_t>(op);
+  }
+  // clang-format on
+}
+
+Operation find_float(Op op) {
+  using T = float;
+  // clang-format off
+  switch (op) {
+    case Op::add: return each<T>([](T a, T b) { return a + b; });
+    case Op::sub: return each<T>([](T a, T b) { return a - b; });
+    case Op::mul: return each<T>([](T a, T b) { return a * b; });
+    case Op::div: return each<T>([](T a, T b) { return a / b; });
+    case Op::pow: return each<T>([](T a, T b) { return __builtin_powf(a, b); });
+    case Op::trunc_divide: return each<T>([](T a, T b) { return __builtin_truncf(a / b); });
+    case Op::floor_divide: return each<T>([](T a, T b) { return floored_quotient(a, b); });
+    case Op::remainder: return each<T>([](T a, T b) { return floored_remainder(a, b); });
+    case Op::neg: return each<T>([](T x) { return -x; });
+    case Op::abs: return each<T>([](T x) { return __builtin_fabsf(x); });
+    case Op::square: return each<T>([](T x) { return x * x; });
+    case Op::reciprocal: return each<T>([](T x) { return 1 / x; });
+    case Op::sqrt: return each<T>([](T x) { return __builtin_sqrtf(x); });
+    case Op::rsqrt: return each<T>([](T x) { return 1 / __builtin_sqrtf(x); });
+    case Op::sin: return each<T>([](T x) { return __builtin_sinf(x); });
+    case Op::cos: return each<T>([](T x) { return __builtin_cosf(x); });
+    case Op::floor: return each<T>([](T x) { return __builtin_floorf(x); });
+    case Op::ceil: return each<T>([](T x) { return __builtin_ceilf(x); });
+    case Op::round: return each<T>([](T x) { return __builtin_nearbyintf(x); });
+    case Op::isnan: return each<T>([](T x) -> uint8_t { return x != x; });
+    case Op::exp: return vectors([](Vec x) { return exp(x); });
+    case Op::log: return vectors([](Vec x) { return log(x); });
+    case Op::log1p: return vectors([](Vec x) { return log1p(x); });
+    case Op::erf: return vectors([](Vec x) { return erf(x); });
+    case Op::tanh: return vectors([](Vec x) { return tanh(x); });
+    case Op::sigmoid: return vectors([](Vec x) { return sigmoid(x); });
+    case Op::silu: return vectors([](Vec x) { return silu(x); });
+    case Op::mish: return vectors([](Vec x) { return mish(x); });
+    case Op::gelu: return vectors([](Vec x) { return gelu(x); });
+    case Op::gelu_tanh: return vectors([](Vec x) { return gelu_tanh(x); });
+    case Op::hardsigmoid: return vectors([](Vec x) { return hardsigmoid(x); });
+    case Op::hardswish: return vectors([](Vec x) { return x * smaller(splat(6), relu(x + 3)) / 6; });
+    // clang-format on
+    case Op::leaky_relu:
+      return vectors<0>([](Vec x, T slope) { return x > 0 ? x : x * slope; });
+    case Op::elu:
+      return vectors<0, 1, 2>([](Vec x, T alpha, T scale, T input_scale) {
+        // A negative input_scale turns the argument positive, where e^y - 1 = -e^y (e^-y - 1).
+        const Vec y = x * input_scale, below = expm1_nonpositive(-abs(y));
+        const Vec curve = input_scale < 0 ? -exp(y) * below : below;
+        return x > 0 ? x * scale : curve * (alpha * scale);
+      });
+    case Op::softplus:
+      return vectors<0, 1>([](Vec x, T beta, T threshold) {
+        return x * beta > threshold ? x : log1p(exp(x * beta)) / beta;
+      });
+    default:
+      return find_ordering<T>(op);
+  }
+}
+
+}  // namespace
+
+Operation find_operation(Op op, DType operands, DType result) {
+  if (op == Op::cast) return find_cast(operands, result);
+  if (op == Op::where) {
+    return with_size(size_of(result), []<class T>(T) -> Operation { return select<T>; });
+  }
+  return with_type(operands, [&]<class T>(T) {
+    if constexpr (std::is_integral_v<T>) return find_integer<T>(op);
+    return std::is_same_v<T, Bool> ? find_logical(op) : find_float(op);
+  });
+}
+
+Operation find_power(float exponent) {
+  if (exponent == 2) return find_float(Op::square);
+  if (exponent == 3) return each<float>([](float x) { return x * x * x; });
+  if (exponent == 0.5f) return find_float(Op::sqrt);
+  if (exponent == -0.5f) return find_float(Op::rsqrt);
+  if (exponent == -1) return find_float(Op::reciprocal);
+  if (exponent == -2) return each<float>([](float x) { return 1 / (x * x); });
+  return nullptr;
+}
+
+}  // namespace fusion::FUSION_ISA

@@ -1,0 +1,63 @@
+// The module, and its functions that concern the whole process.
+#include <nanobind/ndarray.h>
+#include <pthread.h>
+
+#include "core/isa.h"
+#include "core/memory.h"
+#include "core/parallel.h"
+#include "python/bindings.h"
+#include "python/tensors.h"
+
+namespace fusion {
+namespace {
+
+nb::list available_isas() {
+  nb::list names;
+  for (int isa = 0; isa <= static_cast<int>(best_isa()); ++isa) {
+    names.append(name_of(static_cast<Isa>(isa)));
+  }
+  return names;
+}
+
+void set_max_threads(int count) {
+  require_thread_count(count);
+  omp_set_num_threads(count);
+}
+
+// A child has none of its parent's workers, and libgomp would wait for them forever. So they are
+// dismissed before the fork, and each process starts new ones when it next needs them.
+void guard_fork() {
+  static const int status =
+      pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+  if (status != 0) throw std::bad_alloc();
+}
+
+nb::ndarray<nb::numpy, uint8_t> allocate(Index bytes) {
+  auto buffer = std::make_unique<Buffer>(bytes);
+  const nb::capsule owner(buffer.get(),
+                          [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+  return {buffer.release()->data(), {static_cast<size_t>(bytes)}, owner};
+}
+
+}  // namespace
+}  // namespace fusion
+
+NB_MODULE(_core, module) {
+  using namespace fusion;
+  // A model that lives until the process ends is no leak.
+  nb::set_leak_warnings(false);
+  load_numpy();
+
+  module.def("isa", [] { return name_of(current_isa()); });
+  module.def("available_isas", available_isas);
+  module.def(
+      "set_isa", [](const char* name) { set_isa(name); }, nb::arg("name"));
+  module.def("max_threads", [] { return omp_get_max_threads(); });
+  module.def("set_max_threads", set_max_threads, nb::arg("count"));
+  module.def("guard_fork", guard_fork);
+  module.def("allocate", allocate, nb::arg("nbytes"));
+  bind_steps(module);
+  bind_primitive(module);
+  bind_plan(module);
+  bind_plan_cache(module);
+}
