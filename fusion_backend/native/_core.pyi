@@ -175,6 +175,73 @@ def pool(
     `out`, (first, count, step, divisor); a mean divides by the product of the three divisors.
     """
 
+def vector_lanes() -> int:
+    """The floats in a vector of the form in use."""
+
+def panel_width() -> int:
+    """The width of the panels on which the form in use is fastest."""
+
+def fully_connected(
+    source: Operand,
+    panels: Operand,
+    bias: Operand | None,
+    addend: Operand | None,
+    low: float,
+    high: float,
+    out: Operand,
+    threads: int,
+) -> Step:
+    """out [M, N] = clamp(source [M, K] @ weights + bias [N] + addend [M, N], low, high).
+
+    `panels` [ceil(N / W), K, W] holds W columns of the weights at a time, where W is a multiple of
+    `vector_lanes`. The last axis of all but `source` is dense. `addend` may be `out`.
+    """
+
+def matmul(a: Operand, b: Operand, scale: float, out: Operand, threads: int) -> Step:
+    """out [..., M, N] = scale * a [..., M, K] @ b [..., K, N], all with the same batch axes."""
+
+def attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    masks: Sequence[Operand],
+    scale: float,
+    causal: bool,
+    masked_rows_zero: bool,
+    out: Operand,
+    threads: int,
+) -> Step:
+    """softmax(scale * query @ key.T + masks) @ value, for operands [B, H, L, D].
+
+    A mask is [B, H, Lq, Lk]: float32 is added, and bool is true where a query attends. `causal`
+    hides key j from query i where j > i. With `masked_rows_zero`, as in SDPA, a bool mask adds -inf
+    and a query that sees no key gives zeros. Without, as with masked_fill and softmax, it replaces
+    the score and such a query gives NaN.
+    """
+
+def winograd_filters(weight: Operand, out: Operand, threads: int) -> Step:
+    """Transform `weight` [O, I, 3, 3] into [36, ceil(O / W), I, W], where W is `panel_width`."""
+
+def winograd(
+    source: Operand,
+    weight: Operand,
+    filters: Operand,
+    bias: Operand | None,
+    addend: Operand | None,
+    low: float,
+    high: float,
+    top: int,
+    left: int,
+    out: Operand,
+    threads: int,
+) -> Step:
+    """out = clamp(conv(source, weight) + bias + addend, low, high), for 3x3 with stride 1.
+
+    Images are [N, C, H, W] with dense channels. `top` and `left` pad, and the size of `out` decides
+    the other sides. `weight` must be finite, and is read only for tiles whose result is not.
+    `addend` may be `out`.
+    """
+
 def primitive(
     handle: int,
     arguments: Sequence[tuple[int, int, Operand, bool]],

@@ -90,7 +90,7 @@ class Primitive:
         buffers = {**arrays, Arg.SCRATCHPAD: scratchpad} if scratchpad.size else arrays
         memories = {arg: self._memory(arg, array) for arg, array in buffers.items()}
         arguments = (ExecutionArgument * len(memories))(
-            *((arg, memory.address) for arg, memory in memories.items())
+            *(ExecutionArgument(arg, memory.address) for arg, memory in memories.items())
         )
         with openmp_threads(implementation.threads):
             stream = api.create("stream", "stream_create", self._engine, IN_ORDER_STREAM)

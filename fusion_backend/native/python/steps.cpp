@@ -2,6 +2,7 @@
 #include <set>
 
 #include "kernels/kernels.h"
+#include "kernels/matrix_kernels.h"
 #include "python/bindings.h"
 
 namespace fusion {
@@ -46,6 +47,16 @@ void bind_steps(nb::module_& module) {
           nb::arg("inputs"), nb::arg("instructions"));
 
 #define DEF_STEP(name, ...) def_step(module, #name, FUSION_FORMS(name), __VA_ARGS__)
+  DEF_STEP(fully_connected, "source", "panels", "bias", "addend", "low", "high", "out", "threads");
+  DEF_STEP(matmul, "a", "b", "scale", "out", "threads");
+  DEF_STEP(attention, "query", "key", "value", "masks", "scale", "causal", "masked_rows_zero",
+           "out", "threads");
+  DEF_STEP(winograd_filters, "weight", "out", "threads");
+  DEF_STEP(winograd, "source", "weight", "filters", "bias", "addend", "low", "high", "top", "left",
+           "out", "threads");
+  module.def("vector_lanes", [] { return FUSION_FORMS(vector_lanes).current()(); });
+  module.def("panel_width", [] { return FUSION_FORMS(panel_width).current()(); });
+
   DEF_STEP(copy, "pairs", "threads");
   DEF_STEP(elementwise, "program", "inputs", "out", "threads");
 }

@@ -1,0 +1,112 @@
+// Batched products of two matrices that are both computed at run time.
+#include "core/tasks.h"
+#include "kernels/strips.h"
+
+namespace fusion::FUSION_ISA {
+namespace {
+
+Operand transposed(Operand matrix) {
+  const int rank = matrix.rank();
+  std::swap(matrix.shape[rank - 2], matrix.shape[rank - 1]);
+  std::swap(matrix.strides[rank - 2], matrix.strides[rank - 1]);
+  return matrix;
+}
+
+class Matmul final : public Step {
+ public:
+  Matmul(const Operand& a, const Operand& b, float scale, const Operand& out, int threads)
+      : Step(kernel_name("matmul"), threads),
+        a_(reads(a)),
+        b_(reads(b)),
+        out_(writes(out)),
+        scale_(scale),
+        row_axis_(out.rank() - 2),
+        column_axis_(out.rank() - 1),
+        depth_(a.shape[column_axis_]),
+        batch_(count_of(Dims(out.shape.begin(), out.shape.end() - 2))),
+        blocks_(RowBlocks::cached(out.shape[row_axis_], depth_)),
+        strips_(out.shape[column_axis_]) {
+    reserve_scratch(count_of({depth_ + blocks_.largest(), kStripColumns, sizeof(float)}));
+  }
+
+  void run(const Frame& frame) const override {
+    const Index per_matrix = blocks_.count() * strips_.count();
+    for_each_task(threads_, batch_ * per_matrix, [&](Index task, int thread) {
+      const Index within = task % per_matrix;
+      run_task(frame, task / per_matrix, within / strips_.count(), within % strips_.count(),
+               thread_scratch<float>(frame, thread));
+    });
+  }
+
+ private:
+  void run_task(const Frame& frame, Index matrix, Index block, Index strip, float* scratch) const {
+    const Index row = blocks_.begin(block), column = strips_.begin(strip);
+    const Index rows = blocks_.size(block), columns = strips_.size(strip);
+    const float* a = frame.data<float>(a_) + row * a_.strides[row_axis_];
+    const float* b = frame.data<float>(b_) + column * b_.strides[column_axis_];
+    float* out = frame.data<float>(out_) + row * out_.strides[row_axis_] +
+                 column * out_.strides[column_axis_];
+    for (int axis = row_axis_ - 1; matrix > 0; matrix /= out_.shape[axis--]) {
+      const Index position = matrix % out_.shape[axis];
+      a += position * a_.strides[axis];
+      b += position * b_.strides[axis];
+      out += position * out_.strides[axis];
+    }
+
+    const bool reads_in_place =
+        b_.is_dense(column_axis_) && columns % kLanes == 0 && rows <= 4 * kStripRows;
+    if (!reads_in_place) {
+      pack_strip(b, b_.strides[row_axis_], b_.strides[column_axis_], depth_, columns, scratch);
+    }
+    const bool writes_in_place = out_.is_dense(column_axis_);
+    float* staged = scratch + depth_ * kStripColumns;
+    multiply({
+        .rows = rows,
+        .columns = columns,
+        .depth = depth_,
+        .a = a,
+        .a_row = a_.strides[row_axis_],
+        .a_step = a_.strides[column_axis_],
+        .b = reads_in_place ? b : scratch,
+        .b_step = reads_in_place ? b_.strides[row_axis_] : kStripColumns,
+        .c = writes_in_place ? out : staged,
+        .c_row = writes_in_place ? out_.strides[row_axis_] : kStripColumns,
+        .scale = scale_,
+    });
+    if (!writes_in_place) {
+      unpack_strip(staged, rows, columns, out, out_.strides[row_axis_], out_.strides[column_axis_]);
+    }
+  }
+
+  Operand a_, b_, out_;
+  float scale_;
+  int row_axis_, column_axis_;
+  Index depth_, batch_;
+  RowBlocks blocks_;
+  Strips strips_;
+};
+
+}  // namespace
+
+StepPtr matmul(const Operand& a, const Operand& b, float scale, const Operand& out, int threads) {
+  const int rank = out.rank();
+  require(rank >= 2, "a matrix has at least two axes");
+  a.expect("the left factor", DType::float32, rank);
+  b.expect("the right factor", DType::float32, rank);
+  out.expect("the destination", DType::float32);
+  Dims a_shape = out.shape, b_shape = out.shape;
+  a_shape[rank - 1] = b_shape[rank - 2] = a.shape[rank - 1];
+  a.expect_shape("the left factor", a_shape);
+  b.expect_shape("the right factor", b_shape);
+
+  // Vectors run along the result's rows. Its transpose is the better problem if that is dense, or
+  // if it spares a single row the transposing of all of `b`.
+  const bool by_columns = !out.is_dense(rank - 1) && out.is_dense(rank - 2);
+  const bool single_row = out.shape[rank - 2] == 1 && !b.is_dense(rank - 1);
+  if (by_columns || single_row) {
+    return std::make_unique<Matmul>(transposed(b), transposed(a), scale, transposed(out), threads);
+  }
+  return std::make_unique<Matmul>(a, b, scale, out, threads);
+}
+
+}  // namespace fusion::FUSION_ISA

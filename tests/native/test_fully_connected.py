@@ -1,0 +1,81 @@
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusion_backend import native
+from tests.native.harness import LAYOUTS, Slots, assert_close, lay_out
+
+OPEN = (-math.inf, math.inf)
+
+
+def panels_of(weight, width):
+    """The padding is NaN, so that it shows if it reaches a result."""
+    padded = F.pad(weight, (0, 0, 0, -len(weight) % width), value=math.nan)
+    panels = padded.unflatten(0, (len(padded) // width, width)).mT
+    return panels.clone(memory_format=torch.contiguous_format)
+
+
+def check(x, weight, threads, bias=None, addend=None, bounds=OPEN, width=None, layout="contiguous"):
+    expected = F.linear(x, weight, bias) + (0 if addend is None else addend)
+    slots = Slots()
+    panels = panels_of(weight, width or native.panel_width())
+    operands = slots(x), slots(panels), slots(bias), slots(addend)
+    out = slots.out(expected.shape, layout=layout)
+    step = native.fully_connected(*operands, *bounds, out, threads)
+    assert_close(slots.run(step), expected.clamp(*bounds), atol=1e-4)
+
+
+@pytest.mark.parametrize("vectors", [1, 2, 3, 4, 8])
+def test_every_tile(threads, vectors):
+    width = vectors * native.vector_lanes()
+    for rows, columns in itertools.product(range(1, 10), [2, width, 2 * width + 5]):
+        x, weight = torch.randn(rows, 7), torch.randn(columns, 7)
+        check(x, weight, threads, torch.randn(columns), width=width)
+
+
+@pytest.mark.parametrize("sizes", [(0, 4, 4), (3, 0, 5), (3, 4, 0), (601, 70, 50), (1, 845, 100)])
+def test_empty_and_large(threads, sizes):
+    rows, depth, columns = sizes
+    check(torch.randn(rows, depth), torch.randn(columns, depth), threads, torch.randn(columns))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strides_addend_and_bounds(threads, layout):
+    x, weight = lay_out(torch.randn(37, 19), layout), torch.randn(53, 19)
+    for addend in [lay_out(torch.randn(37, 53), "padded"), torch.randn(53).expand(37, 53)]:
+        check(x, weight, threads, addend=addend, bounds=(0, 6), layout="padded")
+
+
+def test_nan_and_infinities_pass_a_relu_as_in_eager(threads):
+    x = torch.randn(9, 5)
+    x[1, 2], x[4, 0], x[8, 4] = math.nan, math.inf, -math.inf
+    check(x, torch.randn(53, 5), threads, bounds=(0, math.inf))
+
+
+def test_the_addend_may_be_the_destination(threads):
+    x, weight, total, slots = torch.randn(11, 5), torch.randn(53, 5), torch.randn(11, 53), Slots()
+    expected, out = total + x @ weight.T, slots(total, writable=True)
+    panels = slots(panels_of(weight, native.panel_width()))
+    slots.run(native.fully_connected(slots(x), panels, None, out, *OPEN, out, threads))
+    assert_close(total, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"panels": torch.zeros(1, 4, 7)}, "whole number of vectors"),
+        ({"panels": torch.zeros(1, 5, 16)}, "the panels"),
+        ({"bias": torch.zeros(2)}, "the bias"),
+        ({"addend": torch.zeros(3, 2).T}, "dense"),
+        ({"out": torch.zeros(5, 3)}, "the destination"),
+    ],
+)
+def test_operands_that_do_not_fit(change, message):
+    tensors = {"source": torch.zeros(2, 4), "panels": torch.zeros(1, 4, 16), "bias": None}
+    tensors |= {"addend": None, "out": torch.zeros(2, 3), **change}
+    operands = {name: Slots()(tensor) for name, tensor in tensors.items()}
+    with pytest.raises(ValueError, match=message):
+        native.fully_connected(**operands, low=0, high=1, threads=1)
