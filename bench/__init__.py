@@ -1,0 +1,9 @@
+"""The benchmark: a race between this backend and its peers on the same models and inputs.
+
+    python -m bench           the race; `--list` names its rows and engines
+    python -m bench.chart     a chart of a race's JSON
+    python -m bench.probes    costs other than a call's: partitioning, new shapes, memory
+
+`rows` says what is run, on the `models`; `engines` says how each contestant is set up. `race`
+gives each engine a `worker` process, and `table` prints the `results`. It needs Linux.
+"""

@@ -1,0 +1,67 @@
+"""Inputs for the models. They are NumPy arrays, as making them must wake no thread pool."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from bench.models import DENSE_COLUMNS
+
+Arguments = tuple[Any, ...]
+
+SENTENCE_FILE = Path("sst2/dev.tsv")
+REPLAY_BATCHES = 48
+REPLAY_LARGEST_BATCH = 64
+
+
+def normal(rng: Generator, shape: tuple[int, ...]) -> Arguments:
+    return (rng.standard_normal(shape, dtype=np.float32),)
+
+
+def dense_and_ids(rng: Generator, batch: int, table_rows: Sequence[int]) -> Arguments:
+    ids = rng.integers(table_rows, size=(batch, len(table_rows)))
+    return (*normal(rng, (batch, DENSE_COLUMNS)), ids)
+
+
+def float_rows(rng: Generator, batch: int, table_rows: Sequence[int]) -> Arguments:
+    dense, ids = dense_and_ids(rng, batch, table_rows)
+    return (np.concatenate([ids, dense], axis=1, dtype=np.float32),)
+
+
+def named_columns(rng: Generator, batch: int, table_rows: Sequence[int]) -> Arguments:
+    dense, ids = dense_and_ids(rng, batch, table_rows)
+    columns = {f"I{index}": column.copy() for index, column in enumerate(dense.T)}
+    columns |= {f"C{index}": column.copy() for index, column in enumerate(ids.T)}
+    return (columns,)
+
+
+def tokens(rng: Generator, batch: int, length: int, vocabulary: int = 30522) -> Arguments:
+    # Some padding, or a tracer would record the shortcut that models take for a full mask.
+    mask = np.ones((batch, length), dtype=np.int64)
+    mask[:, -3:] = 0
+    return rng.integers(vocabulary, size=(batch, length)), mask
+
+
+def read_sentences(data: Path) -> list[str]:
+    """The first column of SST-2's development set, below its header."""
+    with (data / SENTENCE_FILE).open(newline="", encoding="utf-8-sig") as file:
+        rows = list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    return [row[0] for row in rows[1:] if row]
+
+
+def sentence_batches(data: Path, tokenizer_name: str) -> list[Arguments]:
+    """Real sentences, padded to each batch's longest. As in a server, most batches are small."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    sentences = read_sentences(data)
+    rng = np.random.default_rng(0)
+    batches = []
+    for size in rng.permutation(np.geomspace(1, REPLAY_LARGEST_BATCH, REPLAY_BATCHES).round()):
+        texts = rng.choice(sentences, int(size)).tolist()
+        encoded = tokenizer(texts, padding=True, truncation=True, return_tensors="np")
+        batches.append((encoded["input_ids"], encoded["attention_mask"]))
+    return batches

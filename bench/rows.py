@@ -1,0 +1,167 @@
+"""What is raced: each row is a model at one shape, or on a replay of many shapes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from numpy.random import Generator
+from torch import nn
+
+from bench import inputs, models
+from bench.inputs import Arguments
+from bench.results import PEERS
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+BERT = "google-bert/bert-base-uncased"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+SMALL_TABLES = [1000] * 26
+MILLION_ROW_TABLES = [1_000_000] * 3 + [1000] * 23
+RECHUB_TABLES = [10_000] * 26
+DLRM_TABLES = [100_000] * 26
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model, and how to draw its arguments from a generator and the sizes of a row."""
+
+    build: Callable[[], nn.Module]
+    draw: Callable[..., Arguments]
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    sizes: tuple[int, ...]
+    replay: Callable[[Path], list[Arguments]] | None = None
+    """Gives the calls to time, each once. The sizes are then those of the example alone."""
+    tenth: str | None = None
+    """The row that does a tenth of this one's work."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload}-{'replay' if self.replay else 'x'.join(map(str, self.sizes))}"
+
+    def draw(self, rng: Generator) -> Arguments:
+        return WORKLOADS[self.workload].draw(rng, *self.sizes)
+
+
+def wide_and_deep(table_rows: list[int]) -> Workload:
+    return Workload(
+        lambda: models.randomised(models.WideDeep(table_rows)),
+        partial(inputs.float_rows, table_rows=table_rows),
+    )
+
+
+def rechub(architecture: str) -> Workload:
+    return Workload(
+        partial(models.rechub, architecture, RECHUB_TABLES),
+        partial(inputs.named_columns, table_rows=RECHUB_TABLES),
+    )
+
+
+def text(name: str, task: str = "", **options: str) -> Workload:
+    return Workload(partial(models.pretrained, name, task, **options), inputs.tokens)
+
+
+def vision(build: Callable[[], nn.Module]) -> Workload:
+    return Workload(build, lambda rng, batch: inputs.normal(rng, (batch, 3, 224, 224)))
+
+
+WORKLOADS = {
+    "widedeep": wide_and_deep(SMALL_TABLES),
+    "widedeep-million": wide_and_deep(MILLION_ROW_TABLES),
+    "widedeep-260tables": wide_and_deep(SMALL_TABLES * 10),
+    "deepfm": rechub("DeepFM"),
+    "rechub-widedeep": rechub("WideDeep"),
+    "dcn": rechub("DCN"),
+    "dlrm": Workload(
+        lambda: models.randomised(models.DLRM(DLRM_TABLES)),
+        partial(inputs.dense_and_ids, table_rows=DLRM_TABLES),
+    ),
+    "minilm": text(MINILM),
+    "distilbert": text(DISTILBERT, "ForSequenceClassification"),
+    "bert-sdpa": text(BERT, attn_implementation="sdpa"),
+    "bert-eager": text(BERT, attn_implementation="eager"),
+    "distilgpt2": Workload(
+        partial(models.pretrained, "distilbert/distilgpt2", "ForCausalLM", use_cache=False),
+        partial(inputs.tokens, vocabulary=50257),
+    ),
+    "encoder": Workload(
+        partial(models.transformer_encoder, 256),
+        lambda rng, batch, length: inputs.normal(rng, (batch, length, 256)),
+    ),
+    "resnet50": vision(partial(models.pretrained, "microsoft/resnet-50", "ForImageClassification")),
+    "vit": vision(
+        partial(models.pretrained, "google/vit-base-patch16-224", "ForImageClassification")
+    ),
+    "mobilenetv2": vision(models.mobilenet_v2),
+}
+
+
+def batches(workload: str, *sizes: int) -> list[Row]:
+    return [Row(workload, (size,)) for size in sizes]
+
+
+# Each set names its rows, and the engines that run them unless others are asked for.
+SETS: dict[str, tuple[list[Row], tuple[str, ...]]] = {
+    "headline": (
+        [
+            *batches("widedeep", 1, 16, 256, 1024),
+            *batches("widedeep-million", 256),
+            *batches("deepfm", 1, 512),
+            *batches("dlrm", 1, 256),
+            Row("minilm", (1, 32)),
+            Row("minilm", (8, 128)),
+            Row("minilm", (4, 24), partial(inputs.sentence_batches, tokenizer_name=MINILM)),
+            *batches("resnet50", 1, 8),
+        ],
+        ("fusion", "fusion-tuned", "eager", *PEERS),
+    ),
+    "scaling": (
+        [
+            Row("widedeep", (256,)),
+            Row("widedeep", (2560,), tenth="widedeep-256"),
+            Row("widedeep-260tables", (256,), tenth="widedeep-256"),
+        ],
+        ("fusion", "eager"),
+    ),
+    "models": (
+        [
+            *batches("rechub-widedeep", 1, 512),
+            *batches("dcn", 1, 512),
+            Row("distilbert", (4, 64)),
+            Row("bert-sdpa", (1, 128)),
+            Row("bert-eager", (1, 128)),
+            Row("distilgpt2", (1, 64)),
+            Row("encoder", (4, 64)),
+            *batches("vit", 1),
+            *batches("mobilenetv2", 1),
+        ],
+        ("fusion", "eager"),
+    ),
+    "compile": (
+        [*batches("widedeep", 1, 256), Row("minilm", (1, 32)), Row("minilm", (8, 128))],
+        ("fusion-compile", "eager"),
+    ),
+}
+
+ROWS = {row.name: row for rows, _ in SETS.values() for row in rows}
+
+
+def select(words: Iterable[str]) -> dict[str, list[str]]:
+    """The rows that sets, names or globs stand for, each with its default engines."""
+    selected: dict[str, list[str]] = {}
+    for word in words:
+        matches: dict[str, tuple[str, ...]] = {}
+        for set_name, (rows, engines) in SETS.items():
+            for row in rows:
+                if word == set_name or fnmatchcase(row.name, word):
+                    matches.setdefault(row.name, engines)
+        if not matches:
+            raise ValueError(f"{word!r} names no row and no set; --list shows them")
+        for name, engines in matches.items():
+            selected[name] = list(dict.fromkeys([*selected.get(name, []), *engines]))
+    return selected
