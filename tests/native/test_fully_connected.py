@@ -49,6 +49,11 @@ def test_strides_addend_and_bounds(threads, layout):
         check(x, weight, threads, addend=addend, bounds=(0, 6), layout="padded")
 
 
+def test_a_deep_layer_takes_its_bias_addend_and_bounds_once(threads):
+    x, weight = torch.randn(7, 3001) / 30, torch.randn(53, 3001)
+    check(x, weight, threads, torch.randn(53), torch.randn(7, 53), (-1, 2))
+
+
 def test_nan_and_infinities_pass_a_relu_as_in_eager(threads):
     x = torch.randn(9, 5)
     x[1, 2], x[4, 0], x[8, 4] = math.nan, math.inf, -math.inf

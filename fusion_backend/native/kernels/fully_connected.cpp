@@ -18,6 +18,9 @@ class FullyConnected final : public Step {
         out_(writes(out)),
         clamp_(clamp),
         blocks_(RowBlocks::cached(out.shape[0], source.shape[1])) {
+    const Index depth = panels.shape[1];
+    pass_depth_ = ceil_div(
+        depth, std::max<Index>(ceil_div(count_of({depth, panels.shape[2]}), kPassFloats), 1));
     // A narrow layer has too few panels to keep the threads busy.
     const Index panel_count = std::max<Index>(panels.shape[0], 1);
     const Index wanted = threads > 1 ? ceil_div(kTasksPerThread * threads, panel_count) : 1;
@@ -25,45 +28,57 @@ class FullyConnected final : public Step {
   }
 
   void run(const Frame& frame) const override {
-    const Index panel_count = panels_.shape[0], width = panels_.shape[2], depth = panels_.shape[1];
+    const Index panel_count = panels_.shape[0], depth = panels_.shape[1];
     for_each_task(threads_, blocks_.count() * panel_count, [&](Index task, int) {
-      const Index block = task / panel_count, panel = task % panel_count;
-      const Index row = blocks_.begin(block), column = panel * width;
-      const auto weights = [&](Index index) {
-        return frame.data<float>(panels_) + index * panels_.strides[0];
-      };
-      Product product{
-          .rows = blocks_.size(block),
-          .columns = std::min(width, out_.shape[1] - column),
-          .depth = depth,
-          .a = frame.data<float>(source_) + row * source_.strides[0],
-          .a_row = source_.strides[0],
-          .a_step = source_.strides[1],
-          .b = weights(panel),
-          .b_step = panels_.strides[1],
-          .c = frame.data<float>(out_) + row * out_.strides[0] + column,
-          .c_row = out_.strides[0],
-          .bias = bias_ ? frame.data<float>(bias_) + column : nullptr,
-          .clamp = clamp_,
-          .upcoming = weights(panel + 1 < panel_count ? panel + 1 : 0),
-          .upcoming_count = depth * width,
-      };
-      if (addend_) {
-        product.addend_row = addend_->strides[0];
-        product.addend = frame.data<float>(addend_) + row * product.addend_row + column;
-      }
-      multiply(product);
+      Index first = 0;
+      do {
+        const Index count = std::min(pass_depth_, depth - first);
+        run_pass(frame, task / panel_count, task % panel_count, first, count);
+        first += count;
+      } while (first < depth);
     });
   }
 
  private:
   static constexpr Index kTasksPerThread = 4;
+  // The weights of one pass, which share the second-level cache with a block of rows.
+  static constexpr Index kPassFloats = 32 * 1024;
+
+  // Adds `count` rows of a panel, from `first`, to a block of the destination.
+  void run_pass(const Frame& frame, Index block, Index panel, Index first, Index count) const {
+    const Index width = panels_.shape[2], row = blocks_.begin(block), column = panel * width;
+    const bool is_last = first + count == panels_.shape[1];
+    const auto weights = [&](Index index, Index depth) {
+      return frame.data<float>(panels_) + index * panels_.strides[0] + depth * panels_.strides[1];
+    };
+    const Operand* addend = first > 0 ? &out_ : addend_ ? &*addend_ : nullptr;
+    multiply({
+        .rows = blocks_.size(block),
+        .columns = std::min(width, out_.shape[1] - column),
+        .depth = count,
+        .a = frame.data<float>(source_) + row * source_.strides[0] + first * source_.strides[1],
+        .a_row = source_.strides[0],
+        .a_step = source_.strides[1],
+        .b = weights(panel, first),
+        .b_step = panels_.strides[1],
+        .c = frame.data<float>(out_) + row * out_.strides[0] + column,
+        .c_row = out_.strides[0],
+        .bias = bias_ && first == 0 ? frame.data<float>(bias_) + column : nullptr,
+        .addend = addend ? frame.data<float>(*addend) + row * addend->strides[0] + column : nullptr,
+        .addend_row = addend ? addend->strides[0] : 0,
+        .clamp = is_last ? clamp_ : Clamp{},
+        .upcoming = is_last ? weights(panel + 1 < panels_.shape[0] ? panel + 1 : 0, 0)
+                            : weights(panel, first + count),
+        .upcoming_count = count * width,
+    });
+  }
 
   Operand source_, panels_;
   OptionalOperand bias_, addend_;
   Operand out_;
   Clamp clamp_;
   RowBlocks blocks_;
+  Index pass_depth_;
 };
 
 }  // namespace

@@ -76,15 +76,15 @@ __attribute__((flatten)) FUSION_INLINE void multiply_tile(const Strip& strip, In
   const float* addend = p.addend ? p.addend + row * p.addend_row + strip.column : nullptr;
 
   Accumulators<kRows, kVectors> tile;
-  tile.each([&](Vec& sum, int i, Index j) {
-    sum = load(strip.bias + j);
-    if (j % 16 == 0) __builtin_prefetch(c + i * c_row + j + kLanes - 1, 1);
-  });
-  if (addend) {
+  tile.each([&](Vec& sum, int, Index j) { sum = load(strip.bias + j); });
+  // The tile below is far away in memory, where the CPU would not look for it.
+  const auto prefetch_below = [&](const float* first, Index row_stride) {
     tile.each([&](Vec&, int i, Index j) {
-      if (j % 16 == 0) __builtin_prefetch(addend + i * p.addend_row + j + kLanes - 1);
+      if (j % 16 == 0) __builtin_prefetch(first + (i + kRows) * row_stride + j + kLanes - 1, 0, 2);
     });
-  }
+  };
+  prefetch_below(c, c_row);
+  if (addend) prefetch_below(addend, p.addend_row);
 
   Index steps = p.depth;
   Prefetch prefetch = strip.prefetch;
