@@ -21,6 +21,9 @@ class FullyConnected final : public Step {
     const Index depth = panels.shape[1];
     pass_depth_ = ceil_div(
         depth, std::max<Index>(ceil_div(count_of({depth, panels.shape[2]}), kPassFloats), 1));
+    streams_rows_ = out.shape[0] > kStreamedRows * 8 * threads &&
+                    panels.count() <= 4 * kPassFloats && source.is_dense(1);
+    if (streams_rows_) blocks_ = {out.shape[0], ceil_div(out.shape[0], kStreamedRows)};
     // A narrow layer has too few panels to keep the threads busy.
     const Index panel_count = std::max<Index>(panels.shape[0], 1);
     const Index wanted = threads > 1 ? ceil_div(kTasksPerThread * threads, panel_count) : 1;
@@ -40,7 +43,7 @@ class FullyConnected final : public Step {
   }
 
  private:
-  static constexpr Index kTasksPerThread = 4;
+  static constexpr Index kTasksPerThread = 4, kStreamedRows = 96;
   // The weights of one pass, which share the second-level cache with a block of rows.
   static constexpr Index kPassFloats = 32 * 1024;
 
@@ -52,7 +55,7 @@ class FullyConnected final : public Step {
       return frame.data<float>(panels_) + index * panels_.strides[0] + depth * panels_.strides[1];
     };
     const Operand* addend = first > 0 ? &out_ : addend_ ? &*addend_ : nullptr;
-    multiply({
+    Product product{
         .rows = blocks_.size(block),
         .columns = std::min(width, out_.shape[1] - column),
         .depth = count,
@@ -70,7 +73,13 @@ class FullyConnected final : public Step {
         .upcoming = is_last ? weights(panel + 1 < panels_.shape[0] ? panel + 1 : 0, 0)
                             : weights(panel, first + count),
         .upcoming_count = count * width,
-    });
+    };
+    if (streams_rows_) {
+      const Index floats = product.rows * product.a_row;
+      product.upcoming_count = ceil_div(floats, panels_.shape[0]);
+      product.upcoming = product.a + floats + panel * product.upcoming_count;
+    }
+    multiply(product);
   }
 
   Operand source_, panels_;
@@ -79,6 +88,8 @@ class FullyConnected final : public Step {
   Clamp clamp_;
   RowBlocks blocks_;
   Index pass_depth_;
+  // Many rows and few weights: then it is the rows that come from afar, and are fetched ahead.
+  bool streams_rows_;
 };
 
 }  // namespace
