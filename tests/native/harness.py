@@ -67,8 +67,9 @@ class Slots:
         self.plan(*steps).run([], False)
         results = [tensor.clone() for tensor in self._destinations]
         for tensor in self._destinations:
-            guard = torch.full([8], _GUARD, dtype=torch.uint8).view(tensor.dtype)[0]
-            assert (_bytes_of(tensor.copy_(guard)) == _GUARD).all(), "wrote outside its window"
+            words = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
+            words.fill_(int.from_bytes([_GUARD] * tensor.itemsize))
+            assert (_bytes_of(tensor) == _GUARD).all(), "wrote outside its window"
         return results[0] if len(results) == 1 else results
 
 

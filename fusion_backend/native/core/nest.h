@@ -54,20 +54,25 @@ class Nest {
             column_stride(operand)};
   }
 
-  // Covers the elements from `begin` to `end`, counted in the order of the loops.
+  // The largest patch that starts at element `begin` and ends by `end`, in the order of the loops.
+  Patch first_patch(Index begin, Index end) const {
+    Patch patch{0, 0, 0, 1, columns()};
+    if (begin > 0) {
+      const Index line = begin / columns();
+      patch = {line / rows(), line % rows(), begin % columns(), 1, columns()};
+    }
+    if (patch.column > 0 || end - begin <= columns()) {
+      patch.columns = std::min(columns() - patch.column, end - begin);
+    } else {
+      patch.rows = std::min(rows() - patch.row, (end - begin) / columns());
+    }
+    return patch;
+  }
+
   template <class Visit>
   void for_each_patch(Index begin, Index end, const Visit& visit) const {
     while (begin < end) {
-      Patch patch{0, 0, 0, 1, columns()};
-      if (begin > 0) {
-        const Index line = begin / columns();
-        patch = {line / rows(), line % rows(), begin % columns(), 1, columns()};
-      }
-      if (patch.column > 0 || end - begin < columns()) {
-        patch.columns = std::min(columns() - patch.column, end - begin);
-      } else {
-        patch.rows = std::min(rows() - patch.row, (end - begin) / columns());
-      }
+      const Patch patch = first_patch(begin, end);
       visit(patch);
       begin += patch.rows * patch.columns;
     }

@@ -17,11 +17,55 @@ namespace fusion {
 using OptionalOperand = std::optional<Operand>;
 using OperandPair = std::pair<Operand, Operand>;  // a source and its destination
 
+enum class Reduction { sum, mean, max, min, norm1, norm2 };
+
+struct Term {
+  Operand table, ids;
+  OptionalOperand offsets, weights;
+  std::optional<Index> skip;
+};
+
+struct Field {
+  std::vector<Term> terms;
+  Reduction reduction;
+  Operand out;
+};
+
+struct TakeIndex {
+  Operand index;
+  Index size, stride;
+};
+
+struct PoolWindow {
+  Index first, count, step, divisor;
+};
+
 // The strides may be negative here. The tiles must not overlap, unless they are the same.
 FUSION_KERNEL(void copy_tile(Tile from, Tile to, Index rows, Index columns, Index element_size))
 
 FUSION_KERNEL(StepPtr copy(const std::vector<OperandPair>& pairs, int threads))
 FUSION_KERNEL(StepPtr elementwise(const Program& program, const std::vector<Operand>& inputs,
                                   const Operand& out, int threads))
+FUSION_KERNEL(StepPtr reduce(Reduction op, const Operand& source, const std::vector<int>& axes,
+                             const Operand& out, int threads))
+FUSION_KERNEL(StepPtr cumsum(const Operand& source, int axis, const Operand& out, int threads))
+FUSION_KERNEL(StepPtr softmax(const Operand& source, int axis, bool log, const Operand& out,
+                              int threads))
+FUSION_KERNEL(StepPtr lookups(const std::vector<Field>& fields,
+                              const std::vector<OperandPair>& dense, int threads))
+FUSION_KERNEL(StepPtr embedding_bag(const Operand& table, const Operand& ids, const Operand& starts,
+                                    const OptionalOperand& weights, std::optional<Index> skip,
+                                    Reduction reduction, const Operand& out, int threads))
+FUSION_KERNEL(StepPtr take(const Operand& source, const std::vector<TakeIndex>& indices, bool wrap,
+                           const Operand& out, int threads))
+FUSION_KERNEL(StepPtr normalize(const Operand& source, const OptionalOperand& residual,
+                                const OptionalOperand& weight, const OptionalOperand& bias,
+                                float eps, bool center, const Operand& out, int threads))
+FUSION_KERNEL(StepPtr group_norm(const Operand& source, Index groups, const OptionalOperand& weight,
+                                 const OptionalOperand& bias, float eps, const Operand& out,
+                                 int threads))
+FUSION_KERNEL(StepPtr pool(Reduction op, const Operand& source,
+                           const std::vector<std::vector<PoolWindow>>& windows, const Operand& out,
+                           int threads))
 
 }  // namespace fusion

@@ -84,6 +84,19 @@ __attribute__((flatten)) FUSION_INLINE void for_each_vector(Index count, const B
   if (position < count) body(position, Partial{count - position});
 }
 
+// Like for_each_vector, for a body that keeps several vectors in registers. It calls
+// body(position, vectors, lanes), where `vectors` is a constant that falls from kMost to 1.
+template <int kMost, class Body>
+FUSION_INLINE void for_each_strip(Index begin, Index end, const Body& body) {
+  constexpr std::integral_constant<int, kMost> vectors;
+  for (; begin + kMost * kLanes <= end; begin += kMost * kLanes) body(begin, vectors, Whole{});
+  if constexpr (kMost > 1) {
+    if (begin < end) for_each_strip<kMost / 2>(begin, end, body);
+  } else if (begin < end) {
+    body(begin, vectors, Partial{end - begin});
+  }
+}
+
 // Each returns `b` if either is NaN, as the instructions of x86 do.
 FUSION_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 FUSION_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }

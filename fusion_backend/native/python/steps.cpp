@@ -6,6 +6,37 @@
 #include "python/bindings.h"
 
 namespace fusion {
+
+template <>
+Reduction read(nb::handle value) {
+  constexpr std::array names{"sum", "mean", "max", "min", "norm1", "norm2"};
+  const std::string name = read<std::string>(value);
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) reject("there is no reduction '" + name + "'");
+  return static_cast<Reduction>(found - names.begin());
+}
+
+template <>
+Term read(nb::handle value) {
+  return read_record<Term, Operand, Operand, OptionalOperand, OptionalOperand,
+                     std::optional<Index>>(value);
+}
+
+template <>
+Field read(nb::handle value) {
+  return read_record<Field, std::vector<Term>, Reduction, Operand>(value);
+}
+
+template <>
+TakeIndex read(nb::handle value) {
+  return read_record<TakeIndex, Operand, Index, Index>(value);
+}
+
+template <>
+PoolWindow read(nb::handle value) {
+  return read_record<PoolWindow, Index, Index, Index, Index>(value);
+}
+
 namespace {
 
 // Each argument is read as the type that the kernel's factory declares.
@@ -59,6 +90,16 @@ void bind_steps(nb::module_& module) {
 
   DEF_STEP(copy, "pairs", "threads");
   DEF_STEP(elementwise, "program", "inputs", "out", "threads");
+  DEF_STEP(reduce, "op", "source", "axes", "out", "threads");
+  DEF_STEP(cumsum, "source", "axis", "out", "threads");
+  DEF_STEP(softmax, "source", "axis", "log", "out", "threads");
+  DEF_STEP(lookups, "fields", "dense", "threads");
+  DEF_STEP(embedding_bag, "table", "ids", "starts", "weights", "skip", "reduction", "out",
+           "threads");
+  DEF_STEP(take, "source", "indices", "wrap", "out", "threads");
+  DEF_STEP(normalize, "source", "residual", "weight", "bias", "eps", "center", "out", "threads");
+  DEF_STEP(group_norm, "source", "groups", "weight", "bias", "eps", "out", "threads");
+  DEF_STEP(pool, "op", "source", "windows", "out", "threads");
 }
 
 }  // namespace fusion

@@ -1,0 +1,97 @@
+#include <atomic>
+
+#include "core/parallel.h"
+#include "kernels/ids.h"
+#include "kernels/simd.h"
+#include "kernels/table_rows.h"
+
+namespace fusion::FUSION_ISA {
+namespace {
+
+// A list as the [R, 1, 1] that a term has.
+Operand as_cells(Operand list, const char* role) {
+  list.expect_rank(role, 1);
+  list.shape.resize(3, 1);
+  list.strides.resize(3, 0);
+  return list;
+}
+
+class EmbeddingBag : public Step {
+ public:
+  EmbeddingBag(const Term& term, const Operand& starts, Reduction reduction, const Operand& out,
+               int threads)
+      : Step(kernel_name("embedding_bag"), threads),
+        term_{reads(term.table), reads(term.ids), {}, reads(term.weights), term.skip},
+        find_rows_(row_finder(term)),
+        starts_(reads(starts)),
+        out_(writes(out)),
+        reduction_(reduction) {
+    out.expect("out", DType::float32, 2);
+    check_term(term, {id_count(), 1, out.shape[1]});
+    check_row_reduction(reduction);
+    starts.expect_rank("starts", 1);
+    require(starts.shape[0] >= bags(), "each bag needs a start");
+    reserve_scratch(0, (bags() + 1) * sizeof(Index) + id_count() * RowList::kEntryBytes);
+  }
+
+  void run(const Frame& frame) const override {
+    if (bags() == 0) return;
+    Index* const starts = reinterpret_cast<Index*>(frame.scratch);
+    read_starts(frame, starts);
+    const RowList list =
+        RowList::in(reinterpret_cast<std::byte*>(starts + bags() + 1), id_count(),
+                    term_.weights.has_value(), !term_.table.is_dense(1) || !out_.is_dense(1));
+    std::atomic<bool> failed = false;
+    parallel_for(threads_, bags(), [&](Index begin, Index end, int) {
+      // Rows are listed, and so prefetched, some way ahead of the bag that is being reduced.
+      constexpr Index kAhead = 64;
+      Index listed = starts[begin];
+      for (Index bag = begin; bag < end; ++bag) {
+        if (listed < starts[bag + 1]) {
+          const Cells cells{listed, 0, std::min(starts[bag + 1] + kAhead, starts[end]) - listed};
+          if (!find_rows_(frame, term_, cells, 0, list.from(listed), 1)) return failed.store(true);
+          listed += cells.count;
+        }
+        const Tile target{frame.data<float>(out_) + bag * out_.strides[0], 0, out_.strides[1]};
+        reduce_rows(reduction_, list.from(starts[bag]), starts[bag + 1] - starts[bag], target, 1,
+                    out_.shape[1]);
+      }
+    });
+    if (failed) report(find_bad_id(frame, term_, 0, starts[bags()]));
+  }
+
+ private:
+  Index bags() const { return out_.shape[0]; }
+  Index id_count() const { return term_.ids.shape[0]; }
+
+  // The threads work from this copy, which no caller can change after it was checked.
+  void read_starts(const Frame& frame, Index* starts) const {
+    starts[bags()] = id_count();
+    with_type(starts_.dtype, [&]<class T>(T) {
+      for (Index bag = 0; bag < std::min(bags() + 1, starts_.shape[0]); ++bag) {
+        const Index position = bag * starts_.strides[0];
+        const Index start = starts[bag] = to_id(frame.data<T>(starts_)[position]);
+        if (bag == 0 ? start != 0 : start < starts[bag - 1] || start > id_count()) {
+          throw BadId{1, starts_.slot, starts_.offset + position, id_at(frame, starts_, position)};
+        }
+      }
+    });
+  }
+
+  Term term_;
+  RowFinder find_rows_;
+  Operand starts_, out_;
+  Reduction reduction_;
+};
+
+}  // namespace
+
+StepPtr embedding_bag(const Operand& table, const Operand& ids, const Operand& starts,
+                      const OptionalOperand& weights, std::optional<Index> skip,
+                      Reduction reduction, const Operand& out, int threads) {
+  Term term{table, as_cells(ids, "ids"), {}, {}, skip};
+  if (weights) term.weights = as_cells(*weights, "weights");
+  return std::make_unique<EmbeddingBag>(term, starts, reduction, out, threads);
+}
+
+}  // namespace fusion::FUSION_ISA

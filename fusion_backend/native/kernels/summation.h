@@ -1,0 +1,63 @@
+// Long reductions, done pairwise so that the rounding error grows with the logarithm of the length.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace fusion::FUSION_ISA {
+
+template <class Leaf, class Combine>
+auto fold_halves(Index begin, Index end, Index leaf_size, const Leaf& leaf, const Combine& combine)
+    -> decltype(leaf(begin, end)) {
+  if (end - begin <= leaf_size) return leaf(begin, end);
+  const Index middle = begin + round_up((end - begin) / 2, leaf_size);
+  const auto first = fold_halves(begin, middle, leaf_size, leaf, combine);
+  return combine(first, fold_halves(middle, end, leaf_size, leaf, combine));
+}
+
+// Combines leaf(begin, end) over ranges of at most `leaf_size`. A single one is worked out in line.
+template <class Leaf, class Combine>
+FUSION_INLINE auto fold_pairwise(Index begin, Index end, Index leaf_size, const Leaf& leaf,
+                                 const Combine& combine) {
+  if (end - begin <= leaf_size) return leaf(begin, end);
+  return fold_halves(begin, end, leaf_size, leaf, combine);
+}
+
+// Combines term(position, lanes) over `count` floats. Lanes beyond the end must give `identity`.
+template <class Term, class Combine>
+FUSION_INLINE float fold_vectors(Index count, float identity, const Term& term,
+                                 const Combine& combine) {
+  const auto leaf = [&](Index begin, Index end) __attribute__((flatten)) {
+    Vec totals[4] = {splat(identity), splat(identity), splat(identity), splat(identity)};
+    for_each_strip<4>(begin, end, [&](Index position, auto vectors, auto lanes) {
+#pragma GCC unroll 4
+      for (int v = 0; v < vectors.value; ++v) {
+        totals[v] = combine(totals[v], term(position + v * kLanes, lanes));
+      }
+    });
+    return combine(combine(totals[0], totals[1]), combine(totals[2], totals[3]));
+  };
+  return fold_lanes(fold_pairwise(0, count, 128 * kLanes, leaf, combine), combine);
+}
+
+template <class Term>
+FUSION_INLINE float sum_vectors(Index count, const Term& term) {
+  return fold_vectors(count, 0, term, [](Vec a, Vec b) { return a + b; });
+}
+
+// Summed as distances from the first element, so the mean of equal elements is exact, as in eager.
+FUSION_INLINE float mean_of(const float* x, Index count) {
+  const float first = *x;
+  const auto distance = [=](Index i, auto lanes) { return lanes.load(x + i, first) - first; };
+  return first + sum_vectors(count, distance) / count;
+}
+
+// The mean of (x - center)^2.
+FUSION_INLINE float mean_square(const float* x, Index count, float center) {
+  const auto square = [=](Index i, auto lanes) {
+    const Vec deviation = lanes.load(x + i, center) - center;
+    return deviation * deviation;
+  };
+  return sum_vectors(count, square) / count;
+}
+
+}  // namespace fusion::FUSION_ISA

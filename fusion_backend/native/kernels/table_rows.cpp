@@ -1,0 +1,222 @@
+#include "kernels/table_rows.h"
+
+#include "kernels/ids.h"
+#include "kernels/simd.h"
+
+namespace fusion::FUSION_ISA {
+namespace {
+
+constexpr Index kLineFloats = kCacheLine / sizeof(float);
+constexpr int kStripVectors = 8;
+
+// Calls visit(entry, row, column, position) for each id of the cells, until it returns false.
+template <class Visit>
+FUSION_INLINE bool for_each_id(const Operand& ids, Cells cells, Index pitch, const Visit& visit) {
+  const Index columns = ids.shape[1], length = ids.shape[2];
+  if (columns == 1 && length == 1) {
+    for (Index cell = 0; cell < cells.count; ++cell) {
+      if (!visit(cell * pitch, cells.row + cell, 0, 0)) return false;
+    }
+    return true;
+  }
+  for (Index cell = 0; cell < cells.count; ++cell) {
+    for (Index l = 0; l < length; ++l) {
+      if (!visit(cell * pitch + l, cells.row, cells.column, l)) return false;
+    }
+    if (++cells.column == columns) cells = {cells.row + 1, 0, cells.count};
+  }
+  return true;
+}
+
+// Copies of what a loop reads, which the compiler can then keep in registers across its stores.
+template <class T>
+struct Grid {
+  const T* data;
+  Index row_stride, column_stride, position_stride;
+  T at(Index row, Index column, Index position) const {
+    return data[row * row_stride + column * column_stride + position * position_stride];
+  }
+};
+
+template <class T>
+Grid<T> grid_of(const Frame& frame, const Operand& operand) {
+  const Dims& strides = operand.strides;
+  return {frame.data<T>(operand), operand.rank() == 3 ? strides[0] : 0, strides.end()[-2],
+          strides.back()};
+}
+
+void list_weights_and_strides(const Frame& frame, const Term& term, Cells cells, RowList list,
+                              Index pitch) {
+  static constexpr float kOne = 1;
+  const auto weights =
+      term.weights ? grid_of<float>(frame, *term.weights) : Grid<float>{&kOne, 0, 0, 0};
+  for_each_id(term.ids, cells, pitch, [&](Index entry, Index row, Index column, Index l) {
+    if (list.weights) list.weights[entry] = weights.at(row, column, l);
+    if (list.strides) list.strides[entry] = term.table.strides[1];
+    return true;
+  });
+}
+
+template <class Id>
+bool find_rows(const Frame& frame, const Term& term, Cells cells, Index first_column, RowList list,
+               Index pitch) {
+  static constexpr Index kZero = 0;
+  const Grid<Id> ids = grid_of<Id>(frame, term.ids);
+  const auto offsets =
+      term.offsets ? grid_of<Index>(frame, *term.offsets) : Grid<Index>{&kZero, 0, 0, 0};
+  const float* table = frame.data<float>(term.table) + first_column * term.table.strides[1];
+  const Index size = term.table.shape[0], stride = term.table.strides[0];
+  const Index skip = term.skip.value_or(-1);
+  const Index ahead = std::clamp<Index>(term.table.shape[1] - 1, 0, kLineFloats);
+  if (list.weights || list.strides) list_weights_and_strides(frame, term, cells, list, pitch);
+  return for_each_id(term.ids, cells, pitch, [=](Index entry, Index row, Index column, Index l) {
+    const Index id = to_id(ids.at(row, column, l), offsets.at(0, column, l));
+    if (!is_inside(id, size)) return false;
+    const float* found = table + id * stride;
+    __builtin_prefetch(found);
+    __builtin_prefetch(found + ahead);
+    list.rows[entry] = id == skip ? nullptr : found;
+    return true;
+  });
+}
+
+// What the modes below do to a vector or to one float.
+template <bool kMax, class T>
+FUSION_INLINE T accumulate(T total, T value) {
+  return kMax ? maximum(total, value) : total + value;
+}
+
+// Adding to a negative zero changes nothing, so a single row comes through as it is.
+template <bool kMax>
+constexpr float kStart = kMax ? -kInfinity : -0.0f;
+
+template <class T>
+FUSION_INLINE T finish(T total, Index found, bool mean) {
+  return found == 0 ? T{} : mean ? total / static_cast<float>(found) : total;
+}
+
+template <bool kMax, bool kWeighted>
+void reduce_dense(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
+  for (Index row = 0; row < rows; ++row, list = list.from(length)) {
+    float* const target = static_cast<float*>(out.data) + row * out.row_stride;
+    const auto strip = [&](Index column, auto vectors, auto lanes) __attribute__((always_inline)) {
+      constexpr Index kWidth = vectors * kLanes;
+      // While one strip is summed the next is fetched: of these rows, or else of those that follow.
+      const bool last = column + kWidth >= width;
+      const float* const* next_rows = list.rows + (last && row + 1 < rows ? length : 0);
+      const Index next_column = last ? 0 : column + kWidth;
+      Vec totals[vectors.value];
+      for (Vec& total : totals) total = splat(kStart<kMax>);
+      Index found = length;
+      for (Index i = 0; i < length; ++i) {
+        if (vectors == kStripVectors && next_rows[i]) {
+          for (Index at = 0; at < kWidth; at += kLineFloats) {
+            __builtin_prefetch(next_rows[i] + next_column + at);
+          }
+        }
+        if (!list.rows[i]) {
+          --found;
+          continue;
+        }
+        for (int v = 0; v < vectors; ++v) {
+          const Vec value = lanes.load(list.rows[i] + column + v * kLanes);
+          totals[v] = accumulate<kMax>(totals[v], kWeighted ? value * list.weights[i] : value);
+        }
+      }
+#pragma GCC unroll 8
+      for (int v = 0; v < vectors.value; ++v) {
+        lanes.store(target + column + v * kLanes, finish(totals[v], found, mean));
+      }
+    };
+    for_each_strip<kStripVectors>(0, width, strip);
+  }
+}
+
+template <bool kMax>
+void reduce_strided(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
+  for (Index row = 0; row < rows; ++row, list = list.from(length)) {
+    for (Index column = 0; column < width; ++column) {
+      float total = kStart<kMax>;
+      Index found = 0;
+      for (Index i = 0; i < length; ++i) {
+        if (!list.rows[i]) continue;
+        const float weight = list.weights ? list.weights[i] : 1;
+        total = accumulate<kMax>(total, list.rows[i][column * list.strides[i]] * weight);
+        ++found;
+      }
+      static_cast<float*>(out.data)[row * out.row_stride + column * out.column_stride] =
+          finish(total, found, mean);
+    }
+  }
+}
+
+// For rows of a vector or more. The last vector overlaps the one before it.
+void gather(const float* const* list, Tile out, Index rows, Index width) {
+  for (Index row = 0; row < rows; ++row) {
+    float* const target = static_cast<float*>(out.data) + row * out.row_stride;
+    const float* const source = list[row];
+    if (!source) {
+      std::fill_n(target, width, 0.0f);
+      continue;
+    }
+    for (Index at = 0; at < width - kLanes; at += kLanes) store(target + at, load(source + at));
+    store(target + width - kLanes, load(source + width - kLanes));
+  }
+}
+
+}  // namespace
+
+void check_term(const Term& term, const Dims& shape) {
+  term.table.expect("a table", DType::float32, 2);
+  term.table.expect_shape("a table", {term.table.shape[0], shape[2]});
+  term.ids.expect_rank("ids", 3);
+  term.ids.expect_shape("ids", {shape[0], shape[1], term.ids.shape[2]});
+  if (term.offsets) {
+    term.offsets->expect("offsets", DType::int64);
+    term.offsets->expect_shape("offsets", {shape[1], term.ids.shape[2]});
+  }
+  if (term.weights) {
+    term.weights->expect("weights", DType::float32);
+    term.weights->expect_shape("weights", term.ids.shape);
+  }
+}
+
+void check_row_reduction(Reduction reduction) {
+  require(reduction <= Reduction::max, "rows are reduced by sum, mean or max");
+}
+
+RowFinder row_finder(const Term& term) {
+  return with_type(term.ids.dtype, []<class Id>(Id) -> RowFinder { return find_rows<Id>; });
+}
+
+void reduce_rows(Reduction reduction, RowList list, Index length, Tile out, Index rows,
+                 Index width) {
+  const bool max = reduction == Reduction::max;
+  auto* reduce = max ? reduce_dense<true, false> : reduce_dense<false, false>;
+  if (list.strides) {
+    reduce = max ? reduce_strided<true> : reduce_strided<false>;
+  } else if (list.weights) {
+    reduce = max ? reduce_dense<true, true> : reduce_dense<false, true>;
+  } else if (length == 1 && width >= kLanes) {
+    return gather(list.rows, out, rows, width);
+  }
+  reduce(reduction == Reduction::mean, list, length, out, rows, width);
+}
+
+std::optional<BadId> find_bad_id(const Frame& frame, const Term& term, int source, Index& rows) {
+  const Operand& ids = term.ids;
+  const Cells cells{0, 0, std::min(rows, ids.shape[0]) * ids.shape[1]};
+  std::optional<BadId> bad;
+  for_each_id(ids, cells, 0, [&](Index, Index row, Index column, Index l) {
+    const Index position = row * ids.strides[0] + column * ids.strides[1] + l * ids.strides[2];
+    const Index offset = term.offsets ? grid_of<Index>(frame, *term.offsets).at(0, column, l) : 0;
+    const Number id = id_at(frame, ids, position, offset);
+    if (is_between(id, 0, term.table.shape[0])) return true;
+    bad = {source, ids.slot, ids.offset + position, id};
+    rows = row;
+    return false;
+  });
+  return bad;
+}
+
+}  // namespace fusion::FUSION_ISA

@@ -1,0 +1,49 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fusion_backend import native, onednn
+from fusion_backend.onednn import Arg
+from tests.native.harness import assert_close
+
+LIBRARY = onednn.load()
+pytestmark = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
+
+SHAPES = {Arg.SRC: (30, 200), Arg.WEIGHTS: (200, 50), Arg.DST: (30, 50)}
+
+
+def matmul(threads, shapes=SHAPES):
+    source, weights, destination = map(LIBRARY.strided, SHAPES.values())
+    implementation = next(LIBRARY.matmul(source, weights, None, destination, threads=threads))
+    primitive = implementation.create()
+    layouts = {arg: implementation.layout(arg) for arg in [*SHAPES, Arg.SCRATCHPAD]}
+    arguments = [
+        (arg, layouts[arg].handle.address, (slot, 0, "float32", shape, (shape[1], 1)), slot == 2)
+        for slot, (arg, shape) in enumerate(shapes.items())
+    ]
+    scratchpad = layouts[Arg.SCRATCHPAD].handle.address, layouts[Arg.SCRATCHPAD].nbytes
+    owner = primitive, layouts
+    step = native.primitive(primitive.handle.address, arguments, scratchpad, "mm", owner, threads)
+    ports = [(slot, "float32", shape) for slot, shape in enumerate(shapes.values())]
+    return native.Plan([step], ports[:2], ports[2:], {}, {}, native.Arenas())
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_calls_at_once_keep_their_memory_and_thread_counts(count):
+    plan = matmul(count)
+
+    def call(_):
+        a, b = torch.randn(SHAPES[Arg.SRC]), torch.randn(SHAPES[Arg.WEIGHTS])
+        expected = a @ b
+        native.set_max_threads(3)
+        assert_close(plan.run([a, b], True)[0], expected, atol=1e-4)
+        assert native.max_threads() == 3
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(call, range(30)))
+
+
+def test_operand_smaller_than_its_descriptor():
+    with pytest.raises(ValueError, match="needs 6000 bytes, but has 5800"):
+        matmul(1, SHAPES | {Arg.DST: (29, 50)})
