@@ -1,0 +1,90 @@
+"""A graph: the nodes that lie between some inputs and some outputs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, Self
+
+from fusion_backend.graph.listing import listing
+from fusion_backend.graph.node import Node
+
+
+class Graph:
+    """Immutable. A node that no output needs is not part of it."""
+
+    def __init__(self, inputs: Iterable[Node], outputs: Iterable[Node]) -> None:
+        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+        seen, pending, nodes = set(self._inputs), list(self._outputs), []
+        while pending:
+            node = pending.pop()
+            if node in seen or node.is_constant:
+                continue
+            if node.op == "input":
+                raise ValueError(f"the graph reads {node.name!r}, which is not one of its inputs")
+            seen.add(node)
+            nodes.append(node)
+            pending += node.inputs
+        self._nodes = tuple(sorted(nodes, key=attrgetter("_serial")))
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[Node, ...]:
+        return self._outputs
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The compute nodes, each after its inputs."""
+        return self._nodes
+
+    def op_counts(self) -> Counter[str]:
+        return Counter(node.op for node in self._nodes)
+
+    def readers(self, node: Node) -> Sequence[Node]:
+        """The nodes that read `node`, in order, each once."""
+        return self._readers.get(node, ())
+
+    def is_output(self, node: Node) -> bool:
+        return node in self._output_set
+
+    def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node | None]) -> "Graph":
+        """A graph with `rule(node, its new inputs)` for each node. None keeps the node."""
+        return Graph(self._inputs, self.replay(self._inputs, rule))
+
+    def replay(
+        self, inputs: Sequence[Node], rule: Callable[[Node, tuple[Node, ...]], Node | None]
+    ) -> list[Node]:
+        """Like `rewrite`, on top of other inputs. Returns the new outputs."""
+        new = dict(zip(self._inputs, inputs, strict=True))
+        for node in self._nodes:
+            sources = tuple([new.get(source, source) for source in node.inputs])
+            new[node] = rule(node, sources) or node.replace(inputs=sources)
+        return [new.get(node, node) for node in self._outputs]
+
+    def __str__(self) -> str:
+        return listing(self._inputs, self._nodes, self._outputs)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        # With the nodes first and in order, pickle never recurses along a long chain.
+        return self._nodes, self._inputs, self._outputs
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._nodes, self._inputs, self._outputs = state
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    @cached_property
+    def _readers(self) -> dict[Node, tuple[Node, ...]]:
+        readers: dict[Node, list[Node]] = {}
+        for node in self._nodes:
+            for source in dict.fromkeys(node.inputs):
+                readers.setdefault(source, []).append(node)
+        return {node: tuple(found) for node, found in readers.items()}
+
+    @cached_property
+    def _output_set(self) -> frozenset[Node]:
+        return frozenset(self._outputs)

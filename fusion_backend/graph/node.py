@@ -1,0 +1,112 @@
+"""A node: one op, and the value that it computes."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+
+import numpy as np
+
+from fusion_backend.graph.dims import Shape
+from fusion_backend.graph.ops import OPS, Kind
+
+if TYPE_CHECKING:
+    from fusion_backend.graph.graph import Graph
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+_serials = itertools.count()
+
+
+class _Attrs(dict[str, Any]):
+    """A dict that refuses change, and unlike a mapping proxy can be pickled."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a node's attributes cannot be changed")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Attrs, (dict(self),)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What a fused node replaced, and how it runs."""
+
+    pattern: str
+    subgraph: "Graph"
+    body: "Graph"
+    kernel: Callable[..., Any] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Node:
+    """Immutable, and equal to itself alone. Inputs and constants are nodes too."""
+
+    op: str
+    inputs: tuple["Node", ...]
+    attrs: Mapping[str, Any]
+    dtype: str
+    shape: Shape
+    name: str = ""
+    module_path: str = ""
+    _fusion: Fusion | None = None
+    _data: Array | Callable[[], Array] | None = None
+    # A node is made after its inputs, so the order of making is an order to compute in.
+    _serial: int = field(init=False, default_factory=_serials.__next__)
+
+    def __post_init__(self) -> None:
+        if type(self.attrs) is not _Attrs:
+            object.__setattr__(self, "attrs", _Attrs(self.attrs))
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name or self.op}: {self.dtype}{list(self.shape)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Node, tuple(getattr(self, part.name) for part in fields(self) if part.init)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    @property
+    def subgraph(self) -> "Graph | None":
+        """What a fused node replaced."""
+        return self._fusion.subgraph if self._fusion else None
+
+    @property
+    def kind(self) -> Kind:
+        """The op's family: elementwise, view, reduction, source or other."""
+        return OPS[self.op].kind if self.op in OPS else "other"
+
+    @property
+    def is_constant(self) -> bool:
+        return self._data is not None
+
+    @property
+    def value(self) -> Array:
+        """A constant's data, read-only. A derived constant is computed each time."""
+        if self._data is None:
+            raise ValueError(f"{self.name or self.op} is not a constant")
+        array = (self._data() if callable(self._data) else self._data).view()
+        array.flags.writeable = False
+        return array
+
+    def input(self, name: str) -> "Node":
+        """The input that the op table calls `name`."""
+        if (node := self.optional_input(name)) is None:
+            raise KeyError(f"{self.name or self.op} has no {name}")
+        return node
+
+    def optional_input(self, name: str) -> "Node | None":
+        """Like `input`, with None for one that is absent, such as a bias."""
+        names = OPS[self.op].inputs if self.op in OPS else ()
+        if name not in names:
+            raise KeyError(f"{self.op} takes no input {name!r}; it takes {list(names)}")
+        index = names.index(name)
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def replace(self, **changes: Any) -> "Node":
+        """A new node that differs in the given fields."""
+        return replace(self, **changes)

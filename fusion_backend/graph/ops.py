@@ -1,0 +1,85 @@
+"""The op table: one spelling for each computation.
+
+An op that is not here is a fused node's, or else torch's, and then has a dot in its name. Axes are
+never negative, and the operands of an elementwise op have one dtype. A result's shape is the node's
+own, so `reshape` and `expand` need no attribute. Inputs that may be absent come last.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Kind: TypeAlias = Literal["elementwise", "view", "reduction", "source", "other"]
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: Kind
+    inputs: tuple[str, ...]  # empty where any number may come
+    attrs: tuple[str, ...]
+
+
+def _ops(kind: Kind, names: str, inputs: str = "input", attrs: str = "") -> dict[str, Op]:
+    return dict.fromkeys(names.split(), Op(kind, tuple(inputs.split()), tuple(attrs.split())))
+
+
+OPS: dict[str, Op] = {
+    **_ops("elementwise", "relu sigmoid tanh silu mish hardswish hardsigmoid"),
+    **_ops("elementwise", "abs neg square sqrt rsqrt reciprocal exp log log1p sin cos erf"),
+    **_ops("elementwise", "floor ceil round isnan not cast"),
+    **_ops("elementwise", "gelu", attrs="approximate"),
+    **_ops("elementwise", "leaky_relu", attrs="slope"),
+    **_ops("elementwise", "elu", attrs="alpha scale input_scale"),
+    **_ops("elementwise", "softplus", attrs="beta threshold"),
+    **_ops("elementwise", "clamp", attrs="min max"),  # None is no bound
+    **_ops("elementwise", "add sub mul div pow maximum minimum", "input other"),
+    **_ops("elementwise", "floor_divide trunc_divide remainder", "input other"),
+    **_ops("elementwise", "eq ne lt le gt ge and or xor", "input other"),
+    **_ops("elementwise", "where", "condition input other"),
+    **_ops("view", "reshape expand"),
+    **_ops("view", "permute", attrs="axes"),
+    **_ops("view", "slice", attrs="axis start stop step"),  # as Python's
+    **_ops("view", "select", attrs="axis index"),
+    **_ops("reduction", "sum mean amax amin", attrs="axes keepdim"),
+    **_ops("reduction", "norm", attrs="axes keepdim order"),
+    **_ops("source", "full", "", "value"),
+    **_ops("source", "arange", "", "start step"),
+    **_ops("other", "getitem", attrs="index"),
+    **_ops("other", "concat stack", "", "axis"),
+    **_ops("other", "softmax log_softmax cumsum", attrs="axis"),
+    **_ops("other", "pad", attrs="before after value"),  # an amount for every axis
+    **_ops("other", "gather", "input index", "axis"),
+    # The first input, indexed on each of `axes` by one of the others, as NumPy does it.
+    **_ops("other", "index", "", "axes wrap"),
+    **_ops("other", "embedding", "weight indices"),
+    # Bags lie along the last axis of `indices`. `skip` is an id to leave out, or None.
+    **_ops("other", "embedding_bag", "weight indices scales", "mode skip"),
+    # Bags start at `offsets`. With `closed`, the last offset is the end of the last bag.
+    **_ops("other", "ragged_embedding_bag", "weight indices offsets scales", "mode skip closed"),
+    **_ops("other", "linear", "input weight bias"),
+    **_ops("other", "matmul", "input other"),
+    **_ops("other", "conv", "input weight bias", "stride before after dilation groups"),
+    **_ops(
+        "other",
+        "conv_transpose",
+        "input weight bias",
+        "stride padding output_padding dilation groups",
+    ),
+    **_ops("other", "max_pool", attrs="kernel stride padding dilation ceil_mode"),
+    **_ops("other", "avg_pool", attrs="kernel stride padding ceil_mode count_padding"),
+    **_ops("other", "adaptive_max_pool adaptive_avg_pool", attrs="rank"),
+    **_ops("other", "batch_norm", "input mean variance weight bias", "eps"),
+    **_ops("other", "layer_norm", "input weight bias", "rank eps"),  # over the last `rank` axes
+    **_ops("other", "rms_norm", "input weight", "rank eps"),
+    **_ops("other", "group_norm", "input weight bias", "groups eps"),
+    # softmax(masked(scale * query @ key.T)) @ value. The masks apply in order: a float one is
+    # added, and where a boolean one is False the score becomes `fill`. A row of nothing but -inf
+    # gives 0 with `masked_rows_zero`, and else NaN.
+    **_ops(
+        "other",
+        "attention",
+        "query key value mask second_mask",
+        "scale causal fill masked_rows_zero",
+    ),
+}
+
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "isnan"})

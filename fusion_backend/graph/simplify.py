@@ -1,0 +1,114 @@
+"""Passes that every captured graph gets. Dead nodes need none: a Graph never holds them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+from fusion_backend.graph import dtypes
+from fusion_backend.graph.build import constant, reshape
+from fusion_backend.graph.dims import dims_in
+from fusion_backend.graph.graph import Graph
+from fusion_backend.graph.node import Array, Node
+
+# The value of a node whose inputs are constants: a sequence for a tuple, None if it has none.
+Evaluator: TypeAlias = Callable[[Node], Array | Sequence[Array] | None]
+
+_MAX_FOLD_GROWTH = 1 << 22  # elements; what grows by more stays a node, and is not stored
+
+
+def simplify(graph: Graph, evaluator: Evaluator, *, merge_common: bool) -> Graph:
+    if merge_common:
+        graph = merge_common_nodes(graph)
+    return number_nodes(unflatten_layers(fold_constants(graph, evaluator)))
+
+
+def merge_common_nodes(graph: Graph) -> Graph:
+    """Keep one of the nodes that compute the same from the same values and parameters."""
+    seen: dict[Hashable, Node] = {}
+
+    def merge(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node.attrs.get("impure"):
+            return None
+        # repr tells 1 from 1.0 and 0.0 from -0.0, which == does not.
+        key = (node.op, tuple(map(_identity, inputs)), repr(node.attrs), node.dtype, node.shape)
+        if key not in seen:
+            seen[key] = node.replace(inputs=inputs)
+        return seen[key]
+
+    return graph.rewrite(merge)
+
+
+def _identity(node: Node) -> Hashable:
+    """Literals are told apart by value. Two parameters differ even where their values agree."""
+    is_literal = node.is_constant and not node.name and node.shape == ()
+    return (node.dtype, node.value.tobytes()) if is_literal else node
+
+
+def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:
+    tuples: dict[Node, Sequence[Array]] = {}
+
+    def fold(node: Node, inputs: tuple[Node, ...]) -> Node:
+        node = node.replace(inputs=inputs)
+        if node.op == "getitem" and inputs[0] in tuples and _is_static_tensor(node):
+            return constant(tuples[inputs[0]][node.attrs["index"]], node.dtype)
+        if not _can_fold(node) or (value := evaluator(node)) is None:
+            return node
+        if isinstance(value, Sequence):
+            tuples[node] = value
+            return node
+        # A view of a parameter goes on under its name, which errors and reports then show.
+        return constant(value, node.dtype, inputs[0].name if node.kind == "view" else "")
+
+    return graph.rewrite(fold)
+
+
+def _is_static_tensor(node: Node) -> bool:
+    return node.dtype != dtypes.SCALAR and not any(dims_in(node.shape))
+
+
+def _can_fold(node: Node) -> bool:
+    if not all(source.is_constant for source in node.inputs) or node.attrs.get("impure"):
+        return False
+    if not _is_static_tensor(node) or any(dims_in(node.attrs)):
+        return False
+    return _elements(node) - sum(map(_elements, node.inputs)) <= _MAX_FOLD_GROWTH
+
+
+def _elements(node: Node) -> int:
+    return math.prod(size for size in node.shape if isinstance(size, int))
+
+
+def unflatten_layers(graph: Graph) -> Graph:
+    """reshape(linear(reshape(x))) needs no reshape after it, where that only splits rows.
+
+    That puts the layer next to what follows it, and spares a copy where x is permuted.
+    """
+
+    def unflatten(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node.op != "reshape" or (layer := inputs[0]).op != "linear":
+            return None
+        rows, old_layer = layer.input("input"), node.inputs[0]
+        if rows.op != "reshape" or len(graph.readers(old_layer)) > 1 or graph.is_output(old_layer):
+            return None
+        if len(rows.shape) != 2 or len(node.shape) < 3 or node.shape[-1] != layer.shape[-1]:
+            return None
+        source = reshape(rows, (*node.shape[:-1], rows.shape[-1]))
+        return layer.replace(inputs=(source, *layer.inputs[1:]), shape=node.shape)
+
+    return graph.rewrite(unflatten)
+
+
+def number_nodes(graph: Graph) -> Graph:
+    """Name each node by its op, and its index among the nodes of that op."""
+    counts: Counter[str] = Counter()
+    taken = {node.name for node in graph.inputs}
+
+    def number(node: Node, inputs: tuple[Node, ...]) -> Node:
+        stem = node.op.split(".")[1] if "." in node.op else node.op
+        while (name := f"{stem}_{counts[stem]}") in taken:
+            counts[stem] += 1
+        taken.add(name)
+        return node.replace(inputs=inputs, name=name)
+
+    return graph.rewrite(number)
