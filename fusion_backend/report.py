@@ -1,0 +1,127 @@
+"""What was fused, what was not and why, and which kernels run."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fusion_backend.graph import Graph
+
+
+@dataclass(frozen=True)
+class Fused:
+    node: str
+    pattern: str
+    replaced: tuple[str, ...]
+
+    def __str__(self) -> str:
+        replaced = ", ".join(self.replaced)
+        if len(self.replaced) > 8:
+            stems = Counter(name.rpartition("_")[0] for name in self.replaced)
+            replaced = ", ".join(f"{count} {stem}" for stem, count in stems.items())
+        return f"{self.node} ({self.pattern}): {replaced}"
+
+
+@dataclass(frozen=True)
+class Declined:
+    node: str
+    pattern: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.node} ({self.pattern}): {self.reason}"
+
+
+@dataclass(frozen=True)
+class TorchOp:
+    node: str
+    op: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.node} ({self.op}): {self.reason}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A step of a plan. `kernel` is oneDNN's implementation or our own, `detail` its choices."""
+
+    node: str
+    module_path: str
+    kernel: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.kernel}" + (f" ({self.detail})" if self.detail else "")
+
+
+@dataclass(frozen=True)
+class Report:
+    backends: list[str]
+    fused: list[Fused]
+    declined: list[Declined]
+    torch_ops: list[TorchOp]
+    kernels: list[Kernel] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in types that JSON has."""
+        fused = [{**asdict(entry), "replaced": list(entry.replaced)} for entry in self.fused]
+        return {**asdict(self), "fused": fused}
+
+    def __str__(self) -> str:
+        lines = [f"Backend: {', '.join(self.backends) or 'none yet'}"]
+        sections: dict[str, Sequence[object]] = {
+            "Fused": self.fused,
+            "Declined": self.declined,
+            "In torch": self.torch_ops,
+            "Kernels": self.kernels,
+            "Notes": self.notes,
+        }
+        for title, entries in sections.items():
+            if entries:
+                lines += [f"{title} ({len(entries)}):", *(f"  {entry}" for entry in entries)]
+            elif title in ("Fused", "In torch"):
+                lines.append(f"{title}: nothing")
+        return "\n".join(lines)
+
+
+def fused_nodes(graph: Graph) -> list[Fused]:
+    return [
+        Fused(node.name, fusion.pattern, tuple(inner.name for inner in fusion.subgraph.nodes))
+        for node in graph.nodes
+        if (fusion := node._fusion)
+    ]
+
+
+@dataclass(frozen=True)
+class TimedStep:
+    node: str
+    module_path: str
+    kernel: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The median time of each step of a call, in the order in which they run."""
+
+    steps: list[TimedStep]
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, **asdict(self)}
+
+    def __str__(self) -> str:
+        total = self.seconds or 1.0
+        rows = [("us", "share", "node", "module", "kernel")] + [
+            (f"{s.seconds * 1e6:.1f}", f"{s.seconds / total:.1%}", s.node, s.module_path, s.kernel)
+            for s in self.steps
+        ]
+        rows.append((f"{self.seconds * 1e6:.1f}", "", "total", "", ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(">><<<", widths, strict=True))
+        return "\n".join(line.format(*row).rstrip() for row in rows)

@@ -1,0 +1,1 @@
+"""Subgraph backends: selectors propose groups of nodes, and the partitioner fuses them."""

@@ -1,0 +1,68 @@
+"""Running the chosen backends over a graph."""
+
+import logging
+import sys
+
+from fusion_backend.config import Options
+from fusion_backend.errors import suggest
+from fusion_backend.graph import Graph, Node
+from fusion_backend.graph.inline import inline
+from fusion_backend.report import Declined, fused_nodes
+from fusion_backend.subgraph.api import SubgraphProperty
+from fusion_backend.subgraph.partitioner import partition
+from fusion_backend.subgraph.registry import NONE, find_backend, pattern_names
+
+_logger = logging.getLogger("fusion_backend")
+
+
+def choose_backends(options: Options) -> list[tuple[str, tuple[SubgraphProperty, ...]]]:
+    source = options.sources.get("backend", "backend")
+    return [find_backend(name, source) for name in options.backend or ("ONEDNN",)]
+
+
+def run_backends(graph: Graph, options: Options) -> tuple[Graph, list[str], list[Declined]]:
+    """The fused graph, the names of the backends that made it, and what they declined."""
+    backends = choose_backends(options)
+    disabled = {name.lower() for name in options.disable_patterns}
+    graph = roll_back(graph, options)
+    known = {name.lower() for name in pattern_names()}
+    for name in sorted(disabled - known):
+        source = options.sources["disable_patterns"]
+        _logger.warning("%s: %r names no pattern. %s", source, name, suggest(name, known))
+
+    earlier = {node.name for node in graph.nodes}
+    declined: list[Declined] = []
+    for name, patterns in backends:
+        if name == NONE:
+            graph, declined = inline(graph, lambda node: node.subgraph, rename=False), []
+        for pattern in patterns:
+            if pattern.name.lower() not in disabled:
+                graph, refusals = partition(graph, pattern)
+                declined += refusals
+
+    if options.verbose or _logger.isEnabledFor(logging.DEBUG):
+        made = [entry for entry in fused_nodes(graph) if entry.node not in earlier]
+        for decision in [*(f"fused {e}" for e in made), *(f"declined {e}" for e in declined)]:
+            _log(decision, options.verbose)
+    return graph, [name for name, _ in backends], declined
+
+
+def roll_back(graph: Graph, options: Options) -> Graph:
+    """Undo the fusions that the disabled patterns made earlier."""
+    disabled = {name.lower() for name in options.disable_patterns}
+
+    def subgraph(node: Node) -> Graph | None:
+        return node.subgraph if node._fusion and node._fusion.pattern.lower() in disabled else None
+
+    return inline(graph, subgraph, rename=False) if any(map(subgraph, graph.nodes)) else graph
+
+
+def _log(decision: str, verbose: bool) -> None:
+    """With the switch on, a decision is seen however logging is set up, and if it is not."""
+    if not verbose:
+        _logger.debug("%s", decision)
+    elif _logger.hasHandlers():
+        record = _logger.makeRecord(_logger.name, logging.INFO, __file__, 0, decision, (), None)
+        _logger.handle(record)
+    else:
+        print(f"fusion_backend: {decision}", file=sys.stderr)

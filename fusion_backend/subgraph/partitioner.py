@@ -1,0 +1,176 @@
+"""Growing a property's matches, and putting a fused node in place of each."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fusion_backend.decline import Decline, require
+from fusion_backend.errors import FusionError
+from fusion_backend.graph import Fusion, Graph, Node, dtypes
+from fusion_backend.graph.build import apply, placeholder
+from fusion_backend.report import Declined
+from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
+from fusion_backend.subgraph.order import Contraction
+
+
+@dataclass(frozen=True)
+class _Match:
+    seed: Node
+    inputs: tuple[Node, ...]  # each once, in the order of their first use
+    outputs: tuple[Node, ...]  # every value that is read outside
+    subgraph: Graph
+    fused: FusedOp
+
+
+def partition(graph: Graph, pattern: SubgraphProperty) -> tuple[Graph, list[Declined]]:
+    """Fuse each match of `pattern`. Seeds are tried in graph order, and a node fuses once."""
+    partitioner = _Partitioner(graph, pattern)
+    for seed in graph.nodes:
+        partitioner.try_seed(seed)
+    return partitioner.rewrite(), partitioner.declined()
+
+
+class _Partitioner:
+    def __init__(self, graph: Graph, pattern: SubgraphProperty) -> None:
+        self._graph, self._pattern = graph, pattern
+        self._free = set(graph.nodes)
+        self._matches: dict[Node, _Match] = {}
+        self._reasons: dict[Node, str] = {}
+        self._contraction: Contraction | None = None  # most patterns never need it
+
+    def try_seed(self, seed: Node) -> None:
+        if seed not in self._free:
+            return
+        selector = self._pattern.create_selector()
+        selector.graph, selector._reasons = self._graph, self._reasons
+        barred: set[Node] = set()
+        try:
+            while selector.select(seed):
+                self._contraction = contraction = self._contraction or Contraction(self._graph)
+                grown = contraction.sort(self._grow(selector, seed, barred))
+                kept = set(selector.filter(grown))
+                require(kept, "the selector's filter kept no node")
+                if not kept.issubset(grown):
+                    raise FusionError(f"the filter of {self._pattern.name!r} added a node")
+                if contraction.fits(kept):
+                    self._accept(seed, contraction.sort(kept))
+                    contraction.merge()
+                    return
+                exits, entries = contraction.detours(kept)
+                for node in (exits if seed in entries else entries) - {seed} or entries - {seed}:
+                    barred.add(node)
+                    self._reasons[node] = f"fusing it with {seed.name} would make a cycle"
+                selector.reset()
+        except Decline as reason:
+            self._reasons[seed] = str(reason)
+
+    def _grow(self, selector: SubgraphSelector, seed: Node, barred: set[Node]) -> set[Node]:
+        members, pending = {seed}, deque([seed])
+
+        def offer(select: Callable[[Node, Node], bool], node: Node, other: Node) -> None:
+            if other in members or other not in self._free or other in barred:
+                return
+            try:
+                if select(node, other):
+                    members.add(other)
+                    pending.append(other)
+            except Decline as reason:
+                self._reasons[other] = str(reason)
+
+        while pending:
+            node = pending.popleft()
+            for producer in dict.fromkeys(node.inputs):
+                offer(selector.select_input, node, producer)
+            for consumer in self._graph.readers(node):
+                offer(selector.select_output, node, consumer)
+        return members
+
+    def _accept(self, seed: Node, nodes: Sequence[Node]) -> None:
+        inside = set(nodes)
+        reads = dict.fromkeys(source for node in nodes for source in node.inputs)
+        inputs = tuple(node for node in reads if node not in inside and not node.is_constant)
+        outputs = tuple(
+            node
+            for node in nodes
+            if self._graph.is_output(node) or not inside.issuperset(self._graph.readers(node))
+        )
+        for node in (*inputs, *outputs):
+            require(node.dtype != dtypes.TUPLE, f"it would part {node.name} from its results")
+
+        stand_ins = [placeholder(node.name, node.dtype, node.shape) for node in inputs]
+        subgraph = Graph(stand_ins, Graph(inputs, outputs).replay(stand_ins, lambda *_: None))
+        fused = self._pattern.create_node(subgraph)
+        self._check(fused, subgraph)
+        match = _Match(seed if seed in inside else nodes[0], inputs, outputs, subgraph, fused)
+        self._free -= inside
+        self._matches.update(dict.fromkeys(nodes, match))
+
+    def _check(self, fused: FusedOp, subgraph: Graph) -> None:
+        def types(graph: Graph) -> list[object]:
+            return [(node.dtype, node.shape) for node in (*graph.inputs, *graph.outputs)]
+
+        where = f"create_node of {self._pattern.name!r}"
+        if not isinstance(fused, FusedOp):
+            raise FusionError(f"{where} returned {fused!r}, not a FusedOp")
+        if fused.body is not None and types(fused.body) != types(subgraph):
+            raise FusionError(
+                f"{where} gave a body whose inputs and outputs are {types(fused.body)}, "
+                f"for a subgraph whose are {types(subgraph)}"
+            )
+
+    def declined(self) -> list[Declined]:
+        return [
+            Declined(node.name, self._pattern.name, self._reasons[node])
+            for node in self._graph.nodes
+            if node in self._reasons and node in self._free
+        ]
+
+    def rewrite(self) -> Graph:
+        if not self._matches or self._contraction is None:
+            return self._graph
+        names, new = _Names(self._graph), dict[Node, Node]()
+        for first, *_ in self._contraction.schedule():
+            match = self._matches.get(first)
+            inputs = tuple([new.get(node, node) for node in (match or first).inputs])
+            if match is None:
+                new[first] = first.replace(inputs=inputs)
+            else:
+                new.update(zip(match.outputs, self._fuse(match, inputs, names), strict=True))
+        return Graph(self._graph.inputs, [new.get(node, node) for node in self._graph.outputs])
+
+    def _fuse(self, match: _Match, inputs: tuple[Node, ...], names: "_Names") -> list[Node]:
+        """The fused node, or where it has several results a `getitem` for each."""
+        spec, (result, *others) = match.fused, match.outputs
+        fusion = Fusion(
+            self._pattern.name, match.subgraph, spec.body or match.subgraph, spec.kernel
+        )
+        dtype, shape = (dtypes.TUPLE, ()) if others else (result.dtype, result.shape)
+        name, path = names.take(spec.op), match.seed.module_path
+        node = Node(spec.op, inputs, spec.attrs, dtype, shape, name, path, fusion)
+        if not others:
+            return [node]
+        return [
+            apply("getitem", node, dtype=part.dtype, shape=part.shape, index=index).replace(
+                name=f"{name}[{index}]"
+            )
+            for index, part in enumerate(match.outputs)
+        ]
+
+
+class _Names:
+    """Hands out `op_0`, `op_1` and so on, but none that the graph has, inside fused nodes too."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._taken: set[str] = set()
+        self._next: dict[str, int] = {}
+        graphs = [graph]
+        for graph in graphs:
+            self._taken.update(node.name for node in (*graph.inputs, *graph.nodes))
+            graphs += [node.subgraph for node in graph.nodes if node.subgraph]
+
+    def take(self, op: str) -> str:
+        index = self._next.get(op, 0)
+        while f"{op}_{index}" in self._taken:
+            index += 1
+        self._next[op] = index + 1
+        return f"{op}_{index}"

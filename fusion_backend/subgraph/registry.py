@@ -1,0 +1,95 @@
+"""Named backends, each an ordered list of properties, and the plugins that bring them."""
+
+import threading
+import warnings
+from collections.abc import Iterable
+from importlib import metadata
+
+from fusion_backend.errors import UnknownBackendError, suggest
+from fusion_backend.subgraph.api import SubgraphProperty
+
+NONE = "NONE"
+_ENTRY_POINTS = "fusion_backend.patterns"
+_ALIASES = {"MKLDNN": "ONEDNN", "MKLDNN_WIDE_AND_DEEP_INPUT_FUSE": "WIDE_AND_DEEP_INPUT_FUSE"}
+
+_backends: dict[str, tuple[SubgraphProperty, ...]] = {NONE: ()}
+_lock = threading.RLock()  # a plugin registers while the plugins are being loaded
+_plugins_loaded = False
+
+
+def register_backend(name: str, properties: Iterable[SubgraphProperty] = ()) -> None:
+    """Define a backend that runs `properties` in order, in place of any of that name."""
+    key = _changeable(name)
+    checked = tuple(map(_checked, properties))
+    with _lock:
+        _load_plugins()
+        _backends[key] = checked
+
+
+def register_property(backend: str, property: SubgraphProperty) -> None:
+    """Add a property to a backend, which is made if need be.
+
+    It runs before those that the backend has, which would else take its nodes first. A property
+    of the same name gives way to it.
+    """
+    key, added = _changeable(backend), _checked(property)
+    with _lock:
+        _load_plugins()
+        others = [known for known in _backends.get(key, ()) if known.name != added.name]
+        _backends[key] = (added, *others)
+
+
+def list_backends() -> list[str]:
+    with _lock:
+        _load_plugins()
+        return sorted(_backends)
+
+
+def find_backend(name: str, source: str = "backend") -> tuple[str, tuple[SubgraphProperty, ...]]:
+    """A backend's proper name and its properties. `source` is where `name` came from."""
+    known, key = list_backends(), _key(name)
+    if key not in known:
+        raise UnknownBackendError(f"{source}={name} names no backend. {suggest(name, known)}")
+    return key, _backends[key]
+
+
+def pattern_names() -> set[str]:
+    return {known.name for backend in list_backends() for known in _backends[backend]}
+
+
+def _key(name: str) -> str:
+    key = name.strip().upper()
+    return _ALIASES.get(key, key)
+
+
+def _changeable(name: str) -> str:
+    if not isinstance(name, str) or not name.strip() or "," in name:
+        raise ValueError(f"a backend's name is text without a comma, not {name!r}")
+    if _key(name) == NONE:
+        raise ValueError("the backend NONE runs no pattern, and cannot be changed")
+    return _key(name)
+
+
+def _checked(candidate: SubgraphProperty) -> SubgraphProperty:
+    if not isinstance(candidate, SubgraphProperty):
+        raise TypeError(f"expected an instance of SubgraphProperty, got {candidate!r}")
+    if not isinstance(getattr(candidate, "name", None), str):
+        raise TypeError(f"{type(candidate).__name__} needs a `name`")
+    return candidate
+
+
+def _load_plugins() -> None:
+    global _plugins_loaded
+    if _plugins_loaded:
+        return
+    _plugins_loaded = True
+    # The built-in patterns come first, so that others can add to their backends.
+    found = metadata.entry_points(group=_ENTRY_POINTS)
+    for entry in sorted(found, key=lambda entry: (entry.module != "fusion_patterns", entry.name)):
+        before = dict(_backends)
+        try:
+            entry.load()()
+        except Exception as error:
+            _backends.clear()
+            _backends.update(before)
+            warnings.warn(f"the plugin {entry.name!r} is left out: {error!r}", stacklevel=1)
