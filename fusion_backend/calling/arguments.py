@@ -1,0 +1,203 @@
+"""Reading the tensors out of a call's arguments.
+
+An argument is described by a tree. Each part of it can `read` a value: check it, and append the
+tensors in it to a list, always in the same order.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from fusion_backend.calling.tensors import is_tensor
+from fusion_backend.errors import InputError
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+
+    def read(self, value: Any, tensors: list[Any]) -> None:
+        tensors.append(value)
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A value that is no tensor, and so became part of the graph."""
+
+    name: str
+    value: Any
+
+    def read(self, value: Any, tensors: list[Any]) -> None:
+        if not same_value(value, self.value):
+            given = "a tensor" if is_tensor(value) else repr(value)
+            raise InputError(
+                f"argument {self.name!r} is {given}, but it was {self.value!r} in the example, "
+                "and what is no tensor is frozen. Capture again to use another value"
+            )
+
+
+@dataclass(frozen=True)
+class Items:
+    """A tuple or a list."""
+
+    name: str
+    items: tuple["Argument", ...]
+
+    def read(self, value: Any, tensors: list[Any]) -> None:
+        if not isinstance(value, tuple | list) or len(value) != len(self.items):
+            given = f"{len(value)}" if isinstance(value, tuple | list) else type(value).__name__
+            raise InputError(
+                f"input {self.name!r} must be a tuple or list of {len(self.items)}, got {given}"
+            )
+        for item, part in zip(self.items, value, strict=True):
+            item.read(part, tensors)
+
+
+@dataclass(frozen=True)
+class Entries:
+    """The keys of a mapping that the model reads."""
+
+    name: str
+    entries: Mapping[Hashable, "Argument"]
+    absent: frozenset[Hashable] = frozenset()  # keys that the model looked for in vain
+    exhaustive: bool = False  # the model walks the mapping, so it would read any other key too
+
+    @cached_property
+    def _all_tensors(self) -> Callable[[Any], Any] | None:
+        """One call in C for the usual case: a dict of many columns."""
+        are_tensors = all(isinstance(entry, Tensor) for entry in self.entries.values())
+        return itemgetter(*self.entries) if are_tensors and len(self.entries) > 1 else None
+
+    def read(self, value: Any, tensors: list[Any]) -> None:
+        if type(value) is not dict:
+            if not isinstance(value, Mapping):
+                kind = type(value).__name__
+                raise InputError(f"input {self.name!r} must be a mapping, not {kind}")
+            value = self._as_dict(value)
+        if self.exhaustive or self.absent:
+            self._refuse_other_keys(value)
+        try:
+            if self._all_tensors:
+                tensors += self._all_tensors(value)
+            else:
+                for key, entry in self.entries.items():
+                    entry.read(value[key], tensors)
+        except KeyError:
+            missing = ", ".join(repr(key) for key in self.entries if key not in value)
+            raise InputError(f"input {self.name!r} lacks {missing}") from None
+
+    def _as_dict(self, value: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Never index a key that is not there: a defaultdict would add it."""
+        return {key: value[key] if key in self.entries else None for key in value}
+
+    def _refuse_other_keys(self, value: Mapping[Any, Any]) -> None:
+        for key in value:
+            if key not in self.entries and (self.exhaustive or key in self.absent):
+                raise InputError(
+                    f"input {self.name!r} has the key {key!r}, which the model would read but "
+                    "the example lacked. Capture again with it"
+                )
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A dataclass."""
+
+    name: str
+    fields: Mapping[str, "Argument"]
+
+    def read(self, value: Any, tensors: list[Any]) -> None:
+        for attribute, part in self.fields.items():
+            if not hasattr(value, attribute):
+                raise InputError(f"input {self.name!r} lacks the attribute {attribute!r}")
+            part.read(getattr(value, attribute), tensors)
+
+
+Argument: TypeAlias = Tensor | Frozen | Items | Entries | Fields
+
+
+def same_value(given: Any, frozen: Any) -> bool:
+    if given is frozen:
+        return True
+    if type(given) is not type(frozen) or is_tensor(given):
+        return False
+    if isinstance(given, float):
+        return repr(given) == repr(frozen)  # NaN is NaN, and -0.0 is not 0.0
+    return (given == frozen) is True
+
+
+def bind(parameters: inspect.Signature, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    """Each argument that was given, by name, in the parameters' order. `*args` are `args.0`..."""
+    named: dict[str, Any] = {}
+    for name, value in parameters.bind_partial(*args, **kwargs).arguments.items():
+        kind = parameters.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            named.update({f"{name}.{index}": item for index, item in enumerate(value)})
+        elif kind is inspect.Parameter.VAR_KEYWORD:
+            named.update(value)
+        else:
+            named[name] = value
+    return named
+
+
+_Step: TypeAlias = tuple[Argument, int | str]  # an argument, and its position or keyword
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The model's parameters, and the example's argument for each that it gave."""
+
+    parameters: inspect.Signature
+    given: Mapping[str, Argument]
+    _forms: dict[Hashable, list[_Step]] = field(default_factory=dict, compare=False, repr=False)
+
+    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The tensors of a call, in the order of the graph's inputs."""
+        form = (len(args), *kwargs)
+        if (steps := self._forms.get(form)) is None:
+            steps = self._match(len(args), list(kwargs))
+            if len(self._forms) < 64:
+                self._forms[form] = steps
+        tensors: list[Any] = []
+        for argument, place in steps:
+            argument.read(args[place] if isinstance(place, int) else kwargs[place], tensors)
+        return tensors
+
+    @property
+    def bare_count(self) -> int | None:
+        """The count n such that n positional arguments are the graph's inputs as they come."""
+        try:
+            steps = self._match(len(self.given), [])
+        except InputError:
+            return None
+        bare = [isinstance(a, Tensor) and place == i for i, (a, place) in enumerate(steps)]
+        return len(steps) if all(bare) else None
+
+    def _match(self, count: int, keywords: Sequence[str]) -> list[_Step]:
+        """Where each argument stands in a call of this form. Worked out once for each form."""
+        expected = f"the example gave {', '.join(map(repr, self.given)) or 'none'}"
+        try:
+            places = bind(self.parameters, range(count), {name: name for name in keywords})
+        except TypeError as error:
+            raise InputError(f"{error}: {expected}") from None
+
+        steps: list[_Step] = []
+        for name, argument in self.given.items():
+            if name in places:
+                steps.append((argument, places.pop(name)))
+            elif not (
+                isinstance(argument, Frozen) and same_value(self._default(name), argument.value)
+            ):
+                raise InputError(f"argument {name!r} is missing: {expected}")
+        for name, place in places.items():
+            if (default := self._default(name)) is inspect.Parameter.empty:
+                raise InputError(f"argument {name!r} was not captured: {expected}")
+            steps.append((Frozen(name, default), place))  # to spell out a default changes nothing
+        return steps
+
+    def _default(self, name: str) -> Any:
+        parameter = self.parameters.parameters.get(name)
+        return parameter.default if parameter else inspect.Parameter.empty

@@ -1,0 +1,60 @@
+"""All that a caller sees of a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fusion_backend.calling.arguments import Arguments
+from fusion_backend.calling.results import Output, Result, output_names, transform
+from fusion_backend.calling.shapes import Limits
+from fusion_backend.errors import CaptureError, suggest
+from fusion_backend.graph import Array, Graph
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The graph's inputs are the arguments' tensors, and then the state.
+
+    Its outputs are those of `result`, the new values of inputs that the model changes, and values
+    that are computed for their effect alone.
+    """
+
+    arguments: Arguments
+    limits: Limits
+    result: Result
+    updates: Mapping[int, int] = field(default_factory=dict)  # input index to output index
+    state: tuple[Array, ...] = ()  # first values of the buffers that a call changes
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # the module's plain ones
+    names: tuple[
+        str, ...
+    ] = ()  # of the outputs, where pruning has made them differ from the result's
+
+    @property
+    def output_names(self) -> dict[str, Output]:
+        named = output_names(self.result)
+        return dict(zip(self.names or named, named.values(), strict=True))
+
+
+def keep_outputs(
+    graph: Graph, interface: Interface, names: Sequence[str]
+) -> tuple[Graph, Interface]:
+    """Prune the results that `names` does not list. Those that stay keep their names."""
+    known = interface.output_names
+    names = [names] if isinstance(names, str) else names
+    for name in names:
+        if name not in known:
+            raise CaptureError(f"the model has no output {name!r}. {suggest(name, known)}")
+    dropped = {output.index for name, output in known.items() if name not in names}
+    kept = [index for index in range(len(graph.outputs)) if index not in dropped]
+
+    def move(output: Output) -> Output | None:
+        return None if output.index in dropped else type(output)(kept.index(output.index))
+
+    if (result := transform(interface.result, move)) is None:
+        raise CaptureError("output_names keeps no output")
+    return Graph(graph.inputs, [graph.outputs[index] for index in kept]), replace(
+        interface,
+        result=result,
+        updates={target: kept.index(index) for target, index in interface.updates.items()},
+        names=tuple(name for name in known if name in names),
+    )

@@ -1,0 +1,51 @@
+"""What torch tensors and NumPy arrays have in common, without importing torch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fusion_backend.errors import InputError
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_torch(value)
+
+
+def dtype_name(tensor: Any) -> str:
+    if isinstance(tensor, np.ndarray):
+        return str(tensor.dtype.name)
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def plain(name: str, value: Any) -> Any:
+    """The input `name` in a form whose memory native code can read as it lies."""
+    if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.ma.MaskedArray):
+            raise InputError(f"input {name!r} is a masked array; fill it first")
+        return np.require(value, value.dtype.newbyteorder("="), ["ALIGNED", "ENSUREARRAY"])
+    if not is_torch(value):
+        raise InputError(
+            f"input {name!r} must be a torch tensor or a NumPy array, not {type(value).__name__}"
+        )
+    torch = sys.modules["torch"]
+    if value.device.type != "cpu":
+        raise InputError(f"input {name!r} is on {value.device}; expected a tensor on the CPU")
+    if value.layout != torch.strided or value.is_nested:
+        raise InputError(f"input {name!r} is sparse, nested or opaque; expected a dense tensor")
+    return value.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+
+
+def write_back(name: str, target: Any, value: Any) -> None:
+    """Change an input as the model would have."""
+    if isinstance(target, np.ndarray):
+        if not target.flags.writeable:
+            raise InputError(f"input {name!r} is read-only, and the model changes it")
+        target[...] = value.numpy() if is_torch(value) else value
+    else:
+        target.detach().copy_(value)

@@ -1,0 +1,1 @@
+"""Torch in: capture, and the evaluation of the nodes that stay in torch."""

@@ -1,0 +1,10 @@
+"""ATen's many spellings of a computation, turned into the op table's one.
+
+A converter gets the result's type and then the operator's arguments, as its schema orders them and
+with defaults filled in. If it declines, the node stays torch's, with that reason.
+"""
+
+from fusion_backend.frontend.aten import elementwise, indexing, layers, reductions, views
+from fusion_backend.frontend.aten.table import CONVERTERS, Type
+
+__all__ = ["CONVERTERS", "Type", "elementwise", "indexing", "layers", "reductions", "views"]

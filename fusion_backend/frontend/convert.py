@@ -1,0 +1,295 @@
+"""From an ExportedProgram to our graph."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from fusion_backend.calling.shapes import Limits, TensorSpec
+from fusion_backend.calling.tensors import dtype_name
+from fusion_backend.decline import Decline, require
+from fusion_backend.errors import CaptureError
+from fusion_backend.frontend import mutation
+from fusion_backend.frontend.arrays import to_array, to_tensor
+from fusion_backend.frontend.aten import CONVERTERS, Type
+from fusion_backend.frontend.evaluate import Input
+from fusion_backend.frontend.sizes import SYMBOLIC, Sizes
+from fusion_backend.frontend.snapshot import Snapshot
+from fusion_backend.graph import Array, Dim, Graph, Node, dtypes
+from fusion_backend.graph.build import apply, constant, placeholder, reshape
+
+_NO_EFFECT = {
+    "aten._assert_tensor_metadata.default",
+    "aten.sym_constrain_range.default",
+    "aten.sym_constrain_range_for_size.default",
+}
+_WINDOWED = {"conv", "conv_transpose", "max_pool", "avg_pool"}
+
+
+@dataclass(frozen=True)
+class Converted:
+    graph: Graph  # its outputs: the program's, then new values of inputs, then mere effects
+    limits: Limits
+    updates: dict[int, int]
+    state: tuple[Array, ...]
+
+
+def convert(
+    program: ExportedProgram,
+    names: Sequence[str],
+    snapshot: Snapshot,
+    *,
+    prefix: str = "",
+    guard_paths: Sequence[str] = (),
+) -> Converted:
+    """`names` and `guard_paths` are for the tensor inputs. `prefix` is cut from modules' paths."""
+    if mutation.needs_functionalising(program.graph):
+        program = program.run_decompositions({})
+    return _Converter(program, names, snapshot, prefix).run(guard_paths)
+
+
+class _Converter:
+    def __init__(
+        self, program: ExportedProgram, names: Sequence[str], snapshot: Snapshot, prefix: str
+    ) -> None:
+        self._program, self._snapshot, self._prefix = program, snapshot, prefix
+        self._values: dict[fx.Node, Any] = {}
+        self._paths: dict[Node, str] = {}
+        self._effects: list[Node] = []
+        self._asserted: list[Dim] = []
+
+        holders = [node for node in program.graph.nodes if node.op == "placeholder"]
+        self._holders = list(zip(holders, program.graph_signature.input_specs, strict=True))
+        given = [node for node, spec in self._holders if spec.kind is InputKind.USER_INPUT]
+        tensors = [node for node in given if isinstance(node.meta.get("val"), torch.Tensor)]
+        self._sizes = Sizes(program, [node.meta["val"] for node in tensors])
+        self._inputs: dict[str, Node] = {}  # by what an output that updates one calls it
+        for node, name in zip(tensors, names, strict=True):
+            self._inputs[node.name] = self._values[node] = placeholder(name, *self._type(node))
+        self._specs = tuple(TensorSpec(x.name, x.dtype, x.shape) for x in self._inputs.values())
+
+    def run(self, guard_paths: Sequence[str]) -> Converted:
+        signature = self._program.graph_signature
+        state = self._bind_weights({spec.target for spec in signature.output_specs})
+        for node in self._program.graph.nodes:
+            if node.op == "call_function":
+                self._values[node] = self._convert(node)
+                self._stamp(self._values[node], node)
+            elif node.op == "get_attr":
+                self._values[node] = operator.attrgetter(str(node.target))(
+                    self._program.graph_module
+                )
+
+        outputs, changed = [], {}
+        returned = self._read(self._program.graph.output_node().args[0])
+        for value, spec in zip(returned, signature.output_specs, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                outputs += [] if value is None or isinstance(value, str) else [_as_tensor(value)]
+            elif spec.kind is not OutputKind.TOKEN:
+                changed[list(self._inputs).index(str(spec.target))] = value
+        updates = {index: len(outputs) + number for number, index in enumerate(changed)}
+
+        graph = Graph(self._inputs.values(), [*outputs, *changed.values(), *self._effects])
+        limits = Limits(self._specs, self._sizes.ranges, self._conditions(graph, guard_paths))
+        stamped = graph.rewrite(
+            lambda node, inputs: node.replace(inputs=inputs, module_path=self._paths.get(node, ""))
+        )
+        return Converted(stamped, limits, updates, state)
+
+    def _bind_weights(self, changed: set[str | None]) -> tuple[Array, ...]:
+        """Weights become constants. One that the model changes becomes an input: its state."""
+        weights = {**self._program.constants, **self._program.state_dict}
+        state = []
+        for node, spec in self._holders:
+            if spec.kind is InputKind.USER_INPUT:
+                if isinstance(node.meta.get("val"), SYMBOLIC):
+                    raise CaptureError(f"the argument {node.name!r} is a free number: use a tensor")
+                self._values.setdefault(node, getattr(spec.arg, "value", None))
+            elif spec.kind is InputKind.TOKEN:
+                self._values[node] = constant([], "float32")
+            elif not isinstance(tensor := weights[str(spec.target)], torch.Tensor):
+                self._values[node] = tensor
+            else:
+                weight = self._snapshot.constant(
+                    tensor, str(spec.target).removeprefix(self._prefix)
+                )
+                if spec.target in changed:
+                    state.append(weight.value)
+                    weight = placeholder(weight.name, weight.dtype, weight.shape)
+                    self._inputs[str(spec.target)] = weight
+                self._values[node] = weight
+        return tuple(state)
+
+    def _conditions(self, graph: Graph, guard_paths: Sequence[str]) -> tuple[Dim, ...]:
+        # Export never asks whether an image is as large as the window that moves over it.
+        windows = (node for node in graph.nodes if node.op in _WINDOWED)
+        free = {size: None for node in windows for size in node.shape[2:] if isinstance(size, Dim)}
+        fits = [
+            Dim(f"{size} >= 1") for size in free if set(size.names) <= self._sizes.ranges.keys()
+        ]
+        shapes = dict(zip(guard_paths, (x.shape for x in self._specs), strict=False))
+        return (*self._sizes.conditions(shapes), *self._asserted, *fits)
+
+    def _read(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return self._values[argument]
+        if isinstance(argument, list | tuple):
+            items = [self._read(item) for item in argument]
+            return items if isinstance(argument, list) else tuple(items)
+        if isinstance(argument, dict):
+            return {key: self._read(item) for key, item in argument.items()}
+        return argument
+
+    def _type(self, node: fx.Node) -> Type:
+        return self._type_of(node.meta.get("val"))
+
+    def _type_of(self, value: Any) -> Type:
+        if isinstance(value, torch.Tensor):
+            return Type(dtype_name(value), self._sizes.shape(value))
+        return Type(dtypes.TUPLE if isinstance(value, list | tuple) else dtypes.SCALAR, ())
+
+    def _convert(self, node: fx.Node) -> Any:
+        value, target = node.meta.get("val"), node.target
+        args, kwargs = self._read(node.args), self._read(node.kwargs)
+        if isinstance(value, (*SYMBOLIC, int, float)) and self._sizes.is_known(value):
+            return self._sizes.number(value)
+        if target is operator.getitem:
+            if isinstance(args[0], Node):
+                return self._type(node).emit("getitem", args[0], index=args[1])
+            return args[0][args[1]]
+        if str(target) in _NO_EFFECT:
+            return None
+        if str(target) == "aten._assert_scalar.default" and not isinstance(args[0], Node):
+            self._asserted += [args[0]] if isinstance(args[0], Dim) else []
+            return None
+        if target is mutation.RENORM:
+            return self._clip_rows(mutation.renormed_table(node), *args[2:])
+
+        in_place = mutation.mutates(target)
+        if in_place:
+            target = mutation.functional_twin(target)
+        try:
+            return self._lower(node, target, args, kwargs, in_place)
+        except (Decline, OverflowError) as reason:
+            return self._keep_in_torch(node, target, args, kwargs, in_place, str(reason))
+
+    def _lower(self, node: fx.Node, target: Any, args: Any, kwargs: Any, in_place: bool) -> Any:
+        require(str(target) in CONVERTERS, "we have no such op")
+        value = node.meta["val"]
+        out = (
+            list(map(self._type_of, value)) if isinstance(value, list | tuple) else self._type(node)
+        )
+        reads = _nodes_in((args, kwargs))
+        require(
+            all(x.dtype != dtypes.SCALAR for x in reads), "it takes a number that depends on data"
+        )
+        known = {size for x in reads for size in x.shape}
+        first = out[0] if isinstance(out, list) and out else out
+        for part in out if isinstance(out, list) and "bag" not in str(target) else [first]:
+            require(self._sizes.from_data(part.shape) <= known, "its shape depends on data")
+        tensors = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+        layouts = {x.layout for x in tensors if isinstance(x, torch.Tensor)}
+        require(layouts == {torch.strided}, "it works on a sparse tensor")
+        # In place, torch computes in the wider type and then narrows.
+        widens = in_place and any(x.dtype not in (first.dtype, "bool") and x.shape for x in reads)  # type: ignore[union-attr]
+        require(not widens or "copy" in str(target), "it mixes dtypes in place")
+
+        positional, keywords = _by_schema(target, args, kwargs)
+        result = CONVERTERS[str(target)](out, *positional, **keywords)
+        if isinstance(out, Type):
+            return reshape(result, out.shape)  # the same sizes, in export's own spelling
+        wanted = [
+            user.args[1] for user in node.users if user.target is operator.getitem and user.users
+        ]
+        require(all(result[index] for index in wanted), "its indices or statistics are used")  # type: ignore[index]
+        return result
+
+    def _keep_in_torch(
+        self, node: fx.Node, target: Any, args: Any, kwargs: Any, in_place: bool, reason: str
+    ) -> Node:
+        inputs = _nodes_in((args, kwargs))
+        places = {source: Input(index) for index, source in enumerate(inputs)}
+        args, kwargs = pytree.tree_map_only(Node, places.__getitem__, (args, kwargs))
+        attrs = {"args": args, "kwargs": kwargs, "reason": reason}
+        is_operator = isinstance(target, torch._ops.OpOverload)
+        is_effect = is_operator and not target._schema.returns
+        is_random = is_operator and torch.Tag.nondeterministic_seeded in target.tags
+        is_foreign = not str(_op_name(target)).startswith(("aten.", "operator.", "math.", "torch."))
+        if is_effect or is_random or is_foreign:
+            attrs["impure"] = True
+        if str(target) == "aten.as_strided.default":
+            source = node.all_input_nodes[0].meta["val"]
+            if not source.is_contiguous():
+                raise CaptureError("as_strided reads a tensor that is not contiguous: make it so")
+
+        out = self._type(node)
+        if in_place:  # the twin may compute in a wider type than the tensor that was changed
+            result = Node(_op_name(target), tuple(inputs), attrs, *out)
+            narrow = {"args": (Input(0), node.meta["val"].dtype), "kwargs": {}, "reason": reason}
+            return Node("aten.to.dtype", (result,), narrow, *out) if len(inputs) > 1 else result
+        result = Node(_op_name(target), tuple(inputs), attrs, *out)
+        # A random number that nothing reads still moves the generator on.
+        if is_effect or (is_random and not node.users):
+            self._effects.append(result)
+        return result
+
+    def _clip_rows(self, table: fx.Node, max_norm: float, order: float) -> None:
+        weight = self._values[table]
+        if not weight.is_constant:
+            raise CaptureError("an embedding with max_norm changes a table that is an input")
+        rows = to_tensor(weight.value, weight.dtype).clone()
+        torch.embedding_renorm_(rows, torch.arange(len(rows)), max_norm, order)
+        self._values[table] = constant(to_array(rows), weight.dtype, weight.name)
+
+    def _stamp(self, value: Any, origin: fx.Node) -> None:
+        """Give the nodes that `origin` became the path of the module that it ran in."""
+        path, _ = next(reversed(origin.meta.get("nn_module_stack", {}).values()), ("", None))
+        path = f"{path}.".removeprefix(self._prefix).removesuffix(".")
+        pending = _nodes_in(value)
+        while pending:
+            if (node := pending.pop()) not in self._paths:
+                self._paths[node] = path
+                pending += node.inputs
+
+
+def _nodes_in(value: Any) -> list[Node]:
+    if isinstance(value, Node):
+        return [value]
+    return list(dict.fromkeys(x for x in pytree.tree_leaves(value) if isinstance(x, Node)))
+
+
+def _by_schema(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    positional, keywords = list(args), {}
+    for parameter in target._schema.arguments[len(args) :]:
+        value = kwargs.get(parameter.name, parameter.default_value)
+        if parameter.kwarg_only:
+            keywords[parameter.name] = value
+        else:
+            positional.append(value)
+    return positional, keywords
+
+
+def _op_name(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return f"{target.__module__.lstrip('_')}.{target.__name__}"
+
+
+def _as_tensor(value: Any) -> Node:
+    """An output may be a number. The caller's side turns it back into one."""
+    if isinstance(value, Node) and value.dtype != dtypes.SCALAR:
+        return value
+    if isinstance(value, Node):
+        attrs = {"args": (Input(0),), "kwargs": {}, "reason": "it is a number that depends on data"}
+        return Node("torch.as_tensor", (value,), attrs, dtypes.SCALAR, ())
+    sample = value.evaluate(dict.fromkeys(value.names, 2**20)) if isinstance(value, Dim) else value
+    dtype = {bool: "bool", int: "int64"}.get(type(sample), "float64")
+    return apply("full", dtype=dtype, shape=(), value=value)

@@ -1,0 +1,93 @@
+"""In-place ops.
+
+Functionalising a program takes seconds. Most in-place ops change a value that nothing else sees,
+and are simply read as their functional twins.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+RENORM = torch.ops.aten.embedding_renorm_.default
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def functional_twin(target: Any) -> Any:
+    """The operator that returns what `target` writes to its first argument, if there is one."""
+    name, overload = target.__name__.split(".")
+    twin = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, target.namespace), twin, None) if twin != name else None
+    found = getattr(packet, overload, None)
+    if found is None or _parameters(found) != _parameters(target):
+        return None
+    return found
+
+
+def _parameters(target: Any) -> list[str]:
+    return [argument.name for argument in target._schema.arguments]
+
+
+def needs_functionalising(graph: fx.Graph) -> bool:
+    """Whether some change can be seen other than through the changing op's own result."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    last_read: dict[fx.Node, int] = {}  # for each base: of it, or of any view of it so far
+    base: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        source = _aliased_input(node)
+        base[node] = root = base[source] if source else node
+        if node.target is RENORM and is_foldable_renorm(root):
+            continue
+        if mutates(node.target):
+            if not functional_twin(node.target) or root.op != "call_function":
+                return True
+            if last_read.get(root, 0) > position[node]:
+                return True
+        reads = [position[user] for user in node.users]
+        last_read[root] = max([last_read.get(root, 0), *reads])
+    return False
+
+
+def _aliased_input(node: fx.Node) -> fx.Node | None:
+    if node.op != "call_function" or not node.all_input_nodes:
+        return None
+    schema = getattr(node.target, "_schema", None)
+    declared = schema is not None and any(result.alias_info for result in schema.returns)
+    if declared or node.target is operator.getitem or "dropout" in str(node.target):
+        return node.all_input_nodes[0]
+    own = _storage(node)
+    return next((x for x in node.all_input_nodes if own and _storage(x) == own), None)
+
+
+def _storage(node: fx.Node) -> int | None:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return int(value.untyped_storage()._cdata)
+    return None
+
+
+def renormed_table(node: fx.Node) -> fx.Node:
+    """The table that an `embedding_renorm_` node changes."""
+    table = node.all_input_nodes[0]
+    return table.all_input_nodes[0] if table.target is torch.ops.aten.detach.default else table
+
+
+def is_foldable_renorm(table: fx.Node) -> bool:
+    """Whether every row of `table` that is read was clipped to one `max_norm` just before.
+
+    Then all its rows can be clipped once, at capture.
+    """
+    limits, clipped = set(), set()
+    for user in sorted(table.users):
+        if user.target is torch.ops.aten.detach.default and len(user.users) == 1:
+            user = next(iter(user.users))
+        if user.target is RENORM and not user.users:
+            limits.add(user.args[2:])
+            clipped.add(user.args[1])
+        elif "aten.embedding" not in str(user.target) or user.args[1] not in clipped:
+            return False
+    return table.op == "placeholder" and len(limits) == 1

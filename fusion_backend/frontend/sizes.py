@@ -1,0 +1,125 @@
+"""Export's symbolic sizes, and the guards on them, in our own form."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils._sympy.printers import PythonPrinter
+
+from fusion_backend.calling.shapes import Range
+from fusion_backend.errors import CaptureError
+from fusion_backend.graph import Dim, Shape
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_SPELLINGS = {"torch.sym_float": "float", "torch._sym_": "", "math.": ""}
+
+
+class Sizes:
+    """Names the inputs' free dimensions d0, d1..., and sizes that depend on data u0, u1..."""
+
+    def __init__(self, program: ExportedProgram, inputs: Sequence[torch.Tensor]) -> None:
+        self._program = program
+        self._values: dict[Any, Any] = {}  # each of export's symbols, in terms of ours
+        self._renamed: dict[Any, Dim] = {}
+        self._from_data: dict[Any, Dim] = {}
+        self.ranges: dict[str, Range] = {}
+        self._conditions: list[Any] = []
+
+        free = [size for x in inputs for size in x.shape if isinstance(size, torch.SymInt)]
+        self._environment = free[0].node.shape_env if free else None
+        expressions = [size.node.expr for size in free]
+        for expression in sorted(expressions, key=lambda e: not e.is_Symbol):
+            if not self._is_known(expression):
+                self._name(expression)
+
+    def _name(self, expression: Any) -> None:
+        """Name an input's size. Mostly that is a symbol, but it may be one such as 2 * s + 1."""
+        name = sympy.Symbol(f"d{len(self.ranges)}", integer=True)
+        unknown, *others = expression.free_symbols - self._values.keys()
+        factor = expression.coeff(unknown)
+        rest = expression - factor * unknown
+        if others or not factor.is_Integer or not factor or rest.has(unknown):
+            raise CaptureError(f"an input has the size {expression}, which we cannot solve")
+        multiple = name - rest.xreplace(self._values)
+        self._values[unknown] = multiple if factor == 1 else sympy.floor(multiple / factor)
+        self._renamed[expression] = Dim(name.name)
+        if factor != 1:
+            self._conditions.append(Dim(f"({multiple}) % {factor} == 0"))
+
+        assert self._environment is not None
+        bounds = self._program.range_constraints.get(expression)
+        bounds = bounds or self._environment.bound_sympy(expression)
+        highest = int(bounds.upper) if bounds.upper < 2**62 else None
+        # Export takes every size to be at least 2. Capture finds out by trying whether it must be.
+        self.ranges[name.name] = Range(int(bounds.lower) if bounds.lower > 2 else 0, highest)
+
+    def _is_known(self, expression: Any) -> bool:
+        return bool(expression.free_symbols <= self._values.keys())
+
+    def is_known(self, value: Any) -> bool:
+        """Whether a number follows from the inputs' shapes."""
+        return not isinstance(value, SYMBOLIC) or self._is_known(value.node.expr)
+
+    def number(self, value: Any) -> Any:
+        """A Python number or a Dim."""
+        if not isinstance(value, SYMBOLIC):
+            return value
+        expression = value.node.expr
+        if not expression.free_symbols:
+            return value.node.pytype(expression)
+        if not self._is_known(expression):
+            return self._from_data.setdefault(expression, Dim(f"u{len(self._from_data)}"))
+        return self._dim(expression)
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self.number, tensor.shape))
+
+    def from_data(self, shape: Shape) -> set[Dim]:
+        return {dim for dim in self._from_data.values() if dim in shape}
+
+    def _dim(self, expression: Any) -> Dim:
+        if expression not in self._renamed:
+            text = PythonPrinter().doprint(expression.xreplace(self._values))
+            for theirs, ours in _SPELLINGS.items():
+                text = text.replace(theirs, ours)
+            try:
+                self._renamed[expression] = Dim(text)
+            except (ValueError, SyntaxError) as error:
+                raise CaptureError(f"{error}: fix the sizes with dynamic_shapes={{}}") from None
+        return self._renamed[expression]
+
+    def conditions(self, shapes: dict[str, Shape]) -> tuple[Dim, ...]:
+        """What the trace took to be true. `shapes` has the inputs, by their paths in guards."""
+        found = [*self._conditions, *self._guards(), *self._saved_guards(shapes)]
+        return tuple(dict.fromkeys(condition for condition in found if condition.names))
+
+    def _guards(self) -> Iterator[Dim]:
+        for guard in self._environment.guards if self._environment else ():
+            assert self._environment is not None
+            expression = self._environment.replace(guard.expr)
+            # Torch asks whether a size is 0 or 1 to pick a layout, which is nothing to us.
+            by_torch = "/torch/" in str(guard.sloc.framework_loc)
+            is_about_layout = (
+                by_torch and isinstance(expression, sympy.Ne) and expression.rhs in (0, 1)
+            )
+            if expression.free_symbols and self._is_known(expression) and not is_about_layout:
+                yield self._dim(expression)
+
+    def _saved_guards(self, shapes: dict[str, Shape]) -> Iterator[Dim]:
+        """A program that was read from a file has its guards as text alone."""
+        if self._environment is None or self._environment.guards:
+            return
+        for text in getattr(self._program, "_guards_code", ()):
+            if re.search(r"!= [01]$", text):
+                continue
+            for path, shape in shapes.items():
+                for axis, size in enumerate(shape):
+                    text = text.replace(f"{path}.size()[{axis}]", f"({size})")
+            try:
+                yield Dim(text.replace("math.", ""))
+            except (ValueError, SyntaxError):
+                continue  # it is about something else than the inputs' sizes

@@ -1,0 +1,128 @@
+"""Running and exporting a model as a function from flat tensors to flat tensors."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusion_backend.calling import results
+from fusion_backend.calling.interface import Interface
+from fusion_backend.errors import CaptureError, FusionError
+from fusion_backend.frontend.convert import convert
+from fusion_backend.frontend.example import Example
+from fusion_backend.frontend.sizes import SYMBOLIC
+from fusion_backend.frontend.snapshot import Snapshot
+from fusion_backend.graph import Graph
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    interface: Interface
+    squeezes_all: bool = False  # whether the model calls `squeeze()` with no axis
+
+    def with_interface(self, **changes: Any) -> "Trace":
+        return dataclasses.replace(self, interface=dataclasses.replace(self.interface, **changes))
+
+
+def describe_result(value: Any) -> tuple[results.Result, list[Any]]:
+    """The structure of what a model returned while it was traced, and the outputs in it."""
+    outputs: list[Any] = []
+
+    def leaf(part: Any) -> results.Output | None:
+        if not isinstance(part, (torch.Tensor, *SYMBOLIC)):
+            return None
+        outputs.append(part)
+        return (results.Output if isinstance(part, torch.Tensor) else results.Number)(
+            len(outputs) - 1
+        )
+
+    return results.describe(value, leaf), outputs
+
+
+class _Flat(nn.Module):
+    """Export knows few containers. Through this it sees none, so a model may use any."""
+
+    def __init__(self, module: nn.Module | None, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self._forward = module, forward
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self._forward(tensors)
+
+
+class Tracer:
+    def __init__(self, function: Any, module: nn.Module | None, example: Example) -> None:
+        self._function, self._module, self.example = function, module, example
+        self._snapshot = Snapshot(module)
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """What eager returns. The model is left as it was; `tensors` may be changed."""
+        with self._snapshot.untouched(), inference():
+            args, kwargs = self.example.call_with(tensors)
+            result, outputs = describe_result(self._function(*args, **kwargs))
+            return result.build([output.clone() for output in outputs])
+
+    def trace(self, tensors: Sequence[torch.Tensor], free: Sequence[Mapping[int, Any]]) -> Trace:
+        structures = []
+
+        def forward(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+            args, kwargs = self.example.call_with(inputs)
+            structure, outputs = describe_result(self._function(*args, **kwargs))
+            structures.append(structure)
+            return tuple(outputs)
+
+        shapes = (tuple(dict(axes) for axes in free),) if any(free) else None
+        try:
+            with self._snapshot.untouched(), inference():
+                flat = _Flat(self._module, forward)
+                program = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes)
+                converted = convert(program, self.example.names, self._snapshot, prefix="model.")
+        except FusionError:
+            raise
+        except Exception as error:
+            raise CaptureError(_why_not_exported(error)) from error
+
+        interface = Interface(
+            self.example.arguments,
+            converted.limits,
+            structures[-1],
+            converted.updates,
+            converted.state,
+        )
+        squeezes = program.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.squeeze.default
+        )
+        return Trace(converted.graph, interface, bool(squeezes))
+
+
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    """No gradients, the same random numbers each time, and no warning on our trial inputs.
+
+    Attention's fast path is off too: export never takes it, and it zeroes padded rows.
+    """
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _why_not_exported(error: Exception) -> str:
+    cause = str(error).strip().split("\n\n")[0]
+    message = f"torch.export cannot trace the model: {type(error).__name__}: {cause}"
+    if "DataDependent" in type(error).__name__:
+        message += (
+            "\nThe model branches on the values in a tensor. Write that branch with torch.where "
+            'or torch.cond, or use torch.compile(model, backend="fusion"), which splits the model there.'
+        )
+    return message

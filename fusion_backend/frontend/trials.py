@@ -1,0 +1,136 @@
+"""Checking a trace against eager, and finding out how small its free dimensions may be.
+
+Export takes every free size to be at least 2, and says nothing where a model does something else
+for 1 or 0. Only running the model at those sizes shows it.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusion_backend.calling import results
+from fusion_backend.calling.arguments import same_value
+from fusion_backend.calling.shapes import Limits
+from fusion_backend.errors import InputError
+from fusion_backend.frontend.arrays import to_tensor
+from fusion_backend.frontend.evaluate import run_graph
+from fusion_backend.frontend.tracing import Trace, Tracer, inference
+from fusion_backend.graph import Dim, dims
+
+
+class Mismatch(Exception):
+    """The graph does not do what the model does."""
+
+
+def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace:
+    """`trace`, if it gives `expected`, with what was learnt about its result."""
+    try:
+        outputs = _run(trace, tensors)
+    except Exception as error:
+        raise Mismatch(str(error)) from error
+    squeezed = set()
+    for output, value in _pair(trace.interface.result, expected):
+        ours = output.build(outputs)
+        if isinstance(value, torch.Tensor) and ours.shape != value.shape and trace.squeezes_all:
+            if 1 not in trace.graph.outputs[output.index].shape:
+                squeezed.add(output)
+                ours = ours.squeeze()
+        if not _close(torch.as_tensor(ours), torch.as_tensor(value)):
+            raise Mismatch("the model takes another path, or gives another answer")
+    if not squeezed:
+        return trace
+    result = results.transform(
+        trace.interface.result, lambda x: results.Squeezed(x.index) if x in squeezed else x
+    )
+    return trace.with_interface(result=result)
+
+
+def find_lowest_sizes(trace: Trace, tracer: Tracer) -> Trace:
+    """Try 1 for each free dimension and 0 for the leading ones, and record where that fails."""
+    limits, example = trace.interface.limits, tracer.example.tensors
+    sizes, ranges = limits.check(example), dict(limits.ranges)
+    for (axis, _), names in _families(limits, sizes).items():
+        lowest, why = 0 if axis == 0 else 1, ""
+        for size in range(1, lowest - 1, -1):
+            trial = sizes | dict.fromkeys(names, size)
+            try:
+                if trial != sizes:
+                    trace = _try(trace, tracer, _resized(example, limits, trial))
+            except Mismatch as mismatch:
+                lowest, why = size + 1, f"at size {size} {mismatch}; capture again at that size"
+                break
+        for name in names:
+            if ranges[name].lowest < lowest:
+                ranges[name] = dataclasses.replace(ranges[name], lowest=lowest, why=why)
+    return trace.with_interface(limits=dataclasses.replace(limits, ranges=ranges))
+
+
+def _families(limits: Limits, sizes: Mapping[str, int]) -> dict[tuple[int, int], set[str]]:
+    """Dimensions of one axis and size shrink together, as those of ids and their mask must."""
+    families: dict[tuple[int, int], set[str]] = {}
+    seen: set[str] = set()
+    for spec in limits.inputs:
+        for axis, size in enumerate(spec.shape):
+            if isinstance(size, Dim) and size.is_name and size.text not in seen:
+                seen.add(size.text)
+                families.setdefault((axis, sizes[size.text]), set()).add(size.text)
+    return families
+
+
+def _resized(
+    tensors: Sequence[torch.Tensor], limits: Limits, sizes: Mapping[str, int]
+) -> list[torch.Tensor]:
+    shapes = (dims.evaluate(spec.shape, sizes) for spec in limits.inputs)
+    return [x[tuple(map(slice, shape))] for x, shape in zip(tensors, shapes, strict=True)]
+
+
+def _try(trace: Trace, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> Trace:
+    try:
+        trace.interface.limits.check(tensors)
+    except InputError:
+        return trace  # these sizes are refused already
+    try:
+        expected = tracer.run([tensor.clone() for tensor in tensors])
+    except Exception as error:
+        try:
+            _run(trace, tensors)
+        except Exception:
+            return trace  # both fail, perhaps on the values: a call will say so
+        raise Mismatch(f"the model raises {type(error).__name__}") from error
+    return check(trace, tensors, expected)
+
+
+def _run(trace: Trace, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    sizes = trace.interface.limits.check(tensors)
+    held = zip(trace.interface.state, trace.graph.inputs[len(tensors) :], strict=True)
+    with inference():
+        return run_graph(trace.graph, [*tensors, *(to_tensor(a, x.dtype) for a, x in held)], sizes)
+
+
+def _pair(result: results.Result, value: Any) -> Iterator[tuple[results.Output, Any]]:
+    """Each output with the part of `value` that stands in its place."""
+    if isinstance(result, results.Output):
+        kind = (bool, int, float) if isinstance(result, results.Number) else torch.Tensor
+        if not isinstance(value, kind):
+            raise Mismatch("the model returns another structure")
+        yield result, value
+    elif isinstance(result, results.Container):
+        opened = results.open_container(value)
+        if opened is None or list(opened[2]) != list(result.parts):
+            raise Mismatch("the model returns another structure")
+        for key, part in result.parts.items():
+            yield from _pair(part, opened[2][key])
+    elif isinstance(result.value, int | float | str | None) and not same_value(value, result.value):
+        raise Mismatch(f"the model returns {value!r} for {result.value!r}")
+
+
+def _close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
+        return False
+    if not (theirs.is_floating_point() and theirs.numel()):
+        return torch.allclose(ours, theirs, equal_nan=True)
+    largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
+    tolerance = max(1e-4, 8 * torch.finfo(theirs.dtype).eps)
+    return torch.allclose(ours, theirs, rtol=0, atol=tolerance * largest + 1e-7, equal_nan=True)
