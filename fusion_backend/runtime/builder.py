@@ -1,0 +1,262 @@
+"""The plan that is being made: its buffers, its steps, and where each node's value lies."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusion_backend import native
+from fusion_backend.graph import Array, Node, dims, dtypes
+from fusion_backend.report import Kernel
+from fusion_backend.runtime import memory
+from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.notes import PlanNotes
+from fusion_backend.runtime.schedule import Schedule
+from fusion_backend.runtime.units import Unit
+from fusion_backend.runtime.views import Reshaped, ShapeError, View, dense_strides
+
+# Elements of memory-bound work for each thread. Waking one costs about as much as this takes.
+_GRAIN = 16_384
+
+
+@dataclass(frozen=True)
+class _Emitted:
+    step: native.Step
+    kernel: Kernel
+    complaints: Sequence[tuple[str, str]]
+
+
+class PlanBuilder:
+    """A lowering reads its inputs with `view`, emits steps, and `bind`s its outputs."""
+
+    def __init__(self, machine: Machine, schedule: Schedule, sizes: Mapping[str, int]) -> None:
+        self.machine, self.schedule = machine, schedule
+        self._sizes = sizes
+        self._values: dict[Node, View | Reshaped] = {}
+        self._joins: dict[Node, View] = {}  # concats whose buffer a producer has asked for
+        self._slots = 0
+        self._inputs: list[tuple[int, str, tuple[int, ...]]] = []
+        self._input_names: dict[int, tuple[str, tuple[int, ...]]] = {}
+        self._constants: dict[int, Array] = {}
+        self._temporaries: dict[int, int] = {}  # bytes
+        self._needed_until: dict[int, float] = {}  # the last unit that reads a value in the slot
+        self._each_call: list[_Emitted] = []
+        self._once: list[_Emitted] = []
+        self._unit: Unit | None = None
+        self._position = 0
+
+    # What a lowering reads.
+
+    def shape(self, node: Node) -> tuple[int, ...]:
+        shape = tuple([n if isinstance(n, int) else n.evaluate(self._sizes) for n in node.shape])
+        if shape and min(shape) < 0:
+            raise ShapeError(f"its result would have the shape {list(shape)}")
+        return shape
+
+    def attrs(self, node: Node) -> dict[str, Any]:
+        attrs: dict[str, Any] = dims.evaluate(node.attrs, self._sizes)
+        return attrs
+
+    def view(self, node: Node) -> View:
+        value = self.lazy_view(node)
+        if isinstance(value, Reshaped):
+            value = self.reshape(*value)
+            self.bind(node, value)
+        return value
+
+    def lazy_view(self, node: Node) -> View | Reshaped:
+        if node not in self._values:
+            value = self.machine.shared(node, lambda: node.value)
+            self._values[node] = self.constant(value, node.dtype)
+        return self._values[node]
+
+    def is_bound(self, node: Node) -> bool:
+        return node in self._values
+
+    def threads(self, elements: int) -> int:
+        """How many threads a pass over so many elements pays for."""
+        return max(1, min(self.machine.threads, elements // _GRAIN))
+
+    def can_overwrite(self, node: Node) -> bool:
+        """Whether `node` is a dense temporary that the unit reads in no other way, and last."""
+        view, unit = self.view(node), self._current()
+        if view.slot not in self._temporaries or not view.is_dense(view.order):
+            return False
+        if self.schedule.is_fixed(node) or self._needed_until[view.slot] > self._position:
+            return False
+        others = [x for x in unit.inputs if x is not node and not x.is_constant]
+        reads = sum(inner.inputs.count(node) for inner in unit.nodes)
+        return reads == 1 and all(_slot_of(self._values[x]) != view.slot for x in others)
+
+    # Buffers.
+
+    def constant(self, array: Array, dtype: str | None = None) -> View:
+        """A contiguous array. A large one should come from `machine.shared`."""
+        view = self._new_slot(dtype or array.dtype.name, array.shape)
+        self._constants[view.slot] = array
+        return view
+
+    def allocate(
+        self, dtype: str, shape: Sequence[int], order: Sequence[int] | None = None
+    ) -> View:
+        view = self._new_slot(dtype, shape, order)
+        self._temporaries[view.slot] = view.size * dtypes.storage(dtype).itemsize
+        self._needed_until[view.slot] = 0
+        return view
+
+    def destination(self, node: Node, order: Sequence[int] | None = None) -> View:
+        """Where `node` is best written: its part of a concat's buffer, or else a new buffer.
+
+        It may have any strides. A kernel that cannot write those allocates for itself instead.
+        """
+        if node in self._joins:
+            return self._joins[node]
+        if self.schedule.is_output(node):
+            order = None
+        view = self._part_of_reader(node, order) or self.allocate(
+            node.dtype, self.shape(node), order
+        )
+        if node.op in ("concat", "stack"):
+            self._joins[node] = view
+            self._keep(view.slot, node)
+        return view
+
+    def _part_of_reader(self, node: Node, order: Sequence[int] | None) -> View | None:
+        if (reader := self.schedule.hosts.get(node)) is None:
+            return None
+        if reader.op == "reshape":
+            whole = self._part_of_reader(reader, None)
+            return whole and whole.reshape(self.shape(node))
+        whole = self.destination(reader, order if reader.op == "concat" else None)
+        return self.parts(reader, whole)[reader.inputs.index(node)]
+
+    def parts(self, join: Node, whole: View) -> list[View]:
+        """The window of `whole` for each input of a concat or a stack."""
+        axis = join.attrs["axis"]
+        if join.op == "stack":
+            return [whole.select(axis, index) for index in range(len(join.inputs))]
+        parts, start = [], 0
+        for node in join.inputs:
+            stop = start + self.shape(node)[axis]
+            parts.append(whole.slice(axis, start, stop))
+            start = stop
+        return parts
+
+    def _new_slot(
+        self, dtype: str, shape: Sequence[int], order: Sequence[int] | None = None
+    ) -> View:
+        self._slots += 1
+        return View(self._slots - 1, 0, dtype, tuple(shape), dense_strides(shape, order))
+
+    # Steps.
+
+    def emit(
+        self, step: native.Step, detail: str = "", complaints: Sequence[tuple[str, str]] = ()
+    ) -> None:
+        """Add a step. `complaints` has, for each operand of ids, the words around a bad one."""
+        lead = self._unit.lead if self._unit else None
+        name, path = (lead.name, lead.module_path) if lead else ("output", "")
+        steps = (
+            self._once
+            if lead and self.schedule.is_fixed(self._current().result)
+            else self._each_call
+        )
+        steps.append(_Emitted(step, Kernel(name, path, step.kernel, detail), complaints))
+
+    def copy(self, pairs: Sequence[tuple[View, View]], detail: str = "") -> None:
+        """Copy each source to its destination, unless it lies there already."""
+        if pairs := [(source, out) for source, out in pairs if out.size and not _same(source, out)]:
+            self.emit(native.copy(pairs, self.threads(sum(out.size for _, out in pairs))), detail)
+
+    def dense(self, view: View, order: Sequence[int] | None = None) -> View:
+        """`view` with no gaps and its axes in `order`: itself, or else a copy."""
+        if view.is_dense(order):
+            return view.window(view.shape, dense_strides(view.shape, order))
+        out = self.allocate(view.dtype, view.shape, order)
+        self.copy([(view, out)], "reorder")
+        return out
+
+    def reshape(self, view: View, shape: Sequence[int]) -> View:
+        """A view where strides allow it, else a copy."""
+        return view.reshape(shape) or self.dense(view).window(shape, dense_strides(shape))
+
+    def bind(self, node: Node, value: View | Reshaped) -> None:
+        if value.shape != self.shape(node):
+            raise ShapeError(
+                f"it gives the shape {list(value.shape)}, not {list(self.shape(node))}"
+            )
+        self._values[node] = value
+        self._keep(_slot_of(value), node)
+
+    def _keep(self, slot: int, node: Node) -> None:
+        if slot in self._needed_until:
+            until = math.inf if self.schedule.is_fixed(node) else self.schedule.last_read(node)
+            self._needed_until[slot] = max(self._needed_until[slot], until)
+
+    # The driver's side.
+
+    def add_input(self, node: Node, dtype: str) -> View:
+        view = self._new_slot(dtype, self.shape(node))
+        self._inputs.append((view.slot, dtype, view.shape))
+        return view
+
+    def name_input(self, node: Node, view: View) -> None:
+        self.bind(node, view)
+        if node.op == "input":
+            self._input_names[view.slot] = node.name, view.shape
+
+    def enter(self, unit: Unit | None, position: int) -> None:
+        self._unit, self._position = unit, position
+
+    def _current(self) -> Unit:
+        assert self._unit is not None
+        return self._unit
+
+    def finish(self) -> tuple[native.Plan, int]:
+        """The plan, and the bytes that it holds alone."""
+        self._unit = None
+        fixed = {slot for emitted in self._once for slot in emitted.step.writes}
+        outputs = [self._claim_output(node, fixed) for node in self.schedule.outputs]
+        kept = fixed & {slot for emitted in self._each_call for slot in emitted.step.reads}
+        held = {slot: native.allocate(self._temporaries.pop(slot)) for slot in kept}
+        self._constants.update(held)
+        if self._once:
+            self._plan(self._once, [], [], native.Arenas()).run([], False)
+        plan = self._plan(self._each_call, self._inputs, outputs, self.machine.arenas)
+        return plan, sum(array.nbytes for array in held.values())
+
+    def _claim_output(self, node: Node, fixed: set[int]) -> tuple[int, str, tuple[int, ...]]:
+        """A temporary that holds just this value becomes the output. Anything else is copied."""
+        view = self.view(node)
+        nbytes = view.size * dtypes.storage(view.dtype).itemsize
+        if view.slot in fixed or self._temporaries.get(view.slot) != nbytes or not view.is_dense():
+            source, view = view, self.allocate(view.dtype, view.shape)
+            self.copy([(source, view)])
+        del self._temporaries[view.slot]
+        return view.slot, view.dtype, view.shape
+
+    def _plan(
+        self, emitted: Sequence[_Emitted], inputs: Any, outputs: Any, arenas: Any
+    ) -> native.Plan:
+        steps = [entry.step for entry in emitted]
+        touched = [{*step.reads, *step.writes} for step in steps]
+        constants = {
+            slot: self._constants[slot] for slot in self._constants.keys() & set().union(*touched)
+        }
+        places = memory.place(self._temporaries, touched)
+        plan = native.Plan(steps, inputs, outputs, constants, places, arenas)
+        plan.notes = PlanNotes(
+            [entry.kernel for entry in emitted],
+            [entry.complaints for entry in emitted],
+            self._input_names,
+        )
+        return plan
+
+
+def _slot_of(value: View | Reshaped) -> int:
+    return value.source.slot if isinstance(value, Reshaped) else value.slot
+
+
+def _same(a: View, b: View) -> bool:
+    steps = zip(a.shape, a.strides, b.strides, strict=False)
+    return a[:4] == b[:4] and all(size == 1 or x == y for size, x, y in steps)

@@ -1,0 +1,118 @@
+"""Stages that run a node from Python: in torch, or through a pattern's own kernel."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusion_backend.calling.tensors import is_torch
+from fusion_backend.errors import FusionError, IdOutOfRangeError
+from fusion_backend.graph import Array, Node, dims, dtypes
+from fusion_backend.report import Kernel, TimedStep
+
+
+class Hosted(ABC):
+    kernel: str
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.inputs = tuple(source for source in node.inputs if not source.is_constant)
+        self.outputs = (node,)
+
+    def run(
+        self,
+        values: Sequence[Any],
+        sizes: dict[str, int],
+        as_torch: bool,
+        timings: list[TimedStep] | None = None,
+    ) -> list[Any]:
+        start = time.perf_counter()
+        result = self._compute(values, sizes, as_torch)
+        if timings is not None:
+            seconds = time.perf_counter() - start
+            timings.append(TimedStep(self.node.name, self.node.module_path, self.kernel, seconds))
+        return [result]
+
+    def kernels(self) -> Sequence[Kernel]:
+        return [Kernel(self.node.name, self.node.module_path, self.kernel, "")]
+
+    @abstractmethod
+    def _compute(self, values: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> Any: ...
+
+
+class InTorch(Hosted):
+    def __init__(self, node: Node) -> None:
+        from fusion_backend.frontend import arrays, evaluate  # a native model needs no torch
+
+        super().__init__(node)
+        self.kernel, self._evaluate = f"torch:{node.op}", evaluate.evaluate
+        self._constants = [
+            arrays.to_tensor(x.value, x.dtype) if x.is_constant else None for x in node.inputs
+        ]
+
+    def _compute(self, values: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> Any:
+        given = iter(values)
+        inputs = [next(given) if constant is None else constant for constant in self._constants]
+        try:
+            return self._evaluate(self.node, inputs, sizes)
+        except (IndexError, RuntimeError) as error:
+            is_lookup = "embedding" in self.node.op or self.node.op in ("index", "gather")
+            if not is_lookup or "index" not in f"{type(error)} {error}".lower():
+                raise
+            raise IdOutOfRangeError(
+                f"in {self.node.module_path or self.node.name}: {error}"
+            ) from error
+
+
+class Part(Hosted):
+    """One result of a Python kernel that has several."""
+
+    kernel = "python"
+
+    def _compute(self, values: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> Any:
+        return values[0][self.node.attrs["index"]]
+
+    def kernels(self) -> Sequence[Kernel]:
+        return ()
+
+
+class PythonKernel(Hosted):
+    kernel = "python"
+
+    def _compute(self, values: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> Any:
+        fusion = self.node._fusion
+        assert fusion is not None and fusion.kernel is not None  # noqa: PT018
+        expected = fusion.subgraph.outputs
+        returned = fusion.kernel(*map(_read_only, values))
+        parts = returned if isinstance(returned, tuple) else (returned,)
+        if len(parts) != len(expected):
+            raise FusionError(
+                f"the kernel of {self.node.name} gave {len(parts)} results, not {len(expected)}"
+            )
+        results = [self._checked(x, node, sizes) for x, node in zip(parts, expected, strict=True)]
+        if as_torch:
+            from fusion_backend.frontend.arrays import to_tensor
+
+            results = [to_tensor(x, node.dtype) for x, node in zip(results, expected, strict=True)]
+        return results if self.node.dtype == dtypes.TUPLE else results[0]
+
+    def _checked(self, result: Any, node: Node, sizes: dict[str, int]) -> Array:
+        array, shape = _read_only(result), dims.evaluate(node.shape, sizes)
+        if array.dtype != dtypes.storage(node.dtype) or array.shape != shape:
+            raise FusionError(
+                f"the kernel of {self.node.name} gave {array.dtype}{list(array.shape)} for "
+                f"{node.name}, which is {node.dtype}{list(shape)}"
+            )
+        return array
+
+
+def _read_only(value: Any) -> Array:
+    if is_torch(value):
+        from fusion_backend.frontend.arrays import to_array
+
+        value = to_array(value)
+    array = np.asarray(value).view()
+    array.flags.writeable = False
+    return array

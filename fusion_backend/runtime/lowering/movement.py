@@ -1,0 +1,96 @@
+"""Views, which cost nothing, and the ops that only move or make data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fusion_backend.decline import require
+from fusion_backend.graph import Node
+from fusion_backend.graph.build import constant
+from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.table import any_dtype, lowers
+from fusion_backend.runtime.units import Unit
+from fusion_backend.runtime.views import Reshaped, View
+
+
+def apply_view(builder: PlanBuilder, node: Node, source: View) -> View:
+    """What the view op `node` makes of `source`."""
+    if node.op == "reshape":
+        return builder.reshape(source, builder.shape(node))
+    if node.op == "expand":
+        return source.expand(builder.shape(node))
+    attrs = builder.attrs(node)
+    if node.op == "permute":
+        return source.permute(attrs["axes"])
+    return source.slice(**attrs) if node.op == "slice" else source.select(**attrs)
+
+
+@lowers("reshape expand permute slice select", any_dtype)
+def _view(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    source = builder.lazy_view(node.inputs[0])
+    result: View | Reshaped | None = None
+    if node.op == "reshape" and not builder.schedule.is_fixed(node):
+        base, shape = source.source if isinstance(source, Reshaped) else source, builder.shape(node)
+        result = base.reshape(shape) or Reshaped(base, shape)
+    elif node.op == "permute" and isinstance(source, Reshaped):
+        result = source.permute(node.attrs["axes"])
+    builder.bind(node, result or apply_view(builder, node, builder.view(node.inputs[0])))
+
+
+@lowers("concat stack", any_dtype)
+def _join(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    sources = [builder.view(source) for source in node.inputs]
+    largest = max(sources, key=lambda view: view.size)
+    keeps_layout = node.op == "concat" and not largest.is_broadcast
+    out = builder.destination(node, largest.order if keeps_layout else None)
+    pairs = list(zip(sources, builder.parts(node, out), strict=True))
+    in_place = sum(source.slot == out.slot for source in sources)
+    builder.copy(pairs, f"concat; {in_place} of {len(pairs)} parts were written in place")
+    builder.bind(node, out)
+
+
+def _filled(builder: PlanBuilder, value: Any, dtype: str, shape: tuple[int, ...]) -> View:
+    return builder.constant(constant(value, dtype).value, dtype).expand(shape)
+
+
+def _check_fill(node: Node) -> None:
+    require(node.dtype != "bfloat16", "we have no bfloat16 kernel for it")
+    value = node.attrs["value"]
+    wraps = node.dtype == "uint8" and isinstance(value, int | float) and value < 0
+    require(not wraps, "its value wraps around")
+
+
+@lowers("full", _check_fill)
+def _full(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    value = builder.attrs(node)["value"]
+    builder.bind(node, _filled(builder, value, node.dtype, builder.shape(node)))
+
+
+@lowers("arange", any_dtype)
+def _arange(builder: PlanBuilder, unit: Unit) -> None:
+    attrs, (length,) = builder.attrs(unit.lead), builder.shape(unit.lead)
+    values = np.arange(length, dtype=np.int64) * int(attrs["step"]) + int(attrs["start"])
+    builder.bind(unit.lead, builder.constant(values))
+
+
+@lowers("pad", _check_fill)
+def _pad(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    source = builder.view(node.input("input"))
+    attrs: Mapping[str, Any] = builder.attrs(node)
+    inner = out = builder.destination(node, None if source.is_broadcast else source.order)
+    borders = []
+    for axis, (before, after) in enumerate(zip(attrs["before"], attrs["after"], strict=True)):
+        # A negative amount crops.
+        source = source.slice(axis, max(-before, 0), max(source.shape[axis] + min(after, 0), 0))
+        start = max(before, 0)
+        stop = start + source.shape[axis]
+        borders += [inner.slice(axis, 0, start), inner.slice(axis, stop, None)]
+        inner = inner.slice(axis, start, stop)
+    fill = _filled(builder, attrs["value"], node.dtype, ())
+    builder.copy([(source, inner), *((fill.expand(part.shape), part) for part in borders)], "pad")
+    builder.bind(node, out)

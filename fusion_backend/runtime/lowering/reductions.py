@@ -1,0 +1,50 @@
+"""Ops that work along axes."""
+
+from typing import Any
+
+from fusion_backend import native
+from fusion_backend.decline import require
+from fusion_backend.graph import Node
+from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.table import lowers
+from fusion_backend.runtime.units import Unit
+from fusion_backend.runtime.views import ShapeError
+
+_BESIDE_FLOAT32 = {
+    "sum": {"int64"},
+    "cumsum": {"int64"},
+    "amax": {"int64", "bool"},
+    "amin": {"int64", "bool"},
+}
+
+
+def _check(node: Node) -> None:
+    known = {"float32", *_BESIDE_FLOAT32.get(node.op, ())}
+    require(node.dtype in known, f"we have no {node.dtype} kernel for it")
+
+
+@lowers("sum mean amax amin norm", _check)
+def _reduce(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    source, axes = builder.view(node.input("input")), node.attrs["axes"]
+    if node.op in ("amax", "amin") and not source.size:
+        raise ShapeError("an empty axis has no largest or smallest element")
+    kept = out = builder.destination(node, source.order if node.attrs["keepdim"] else None)
+    for axis in () if node.attrs["keepdim"] else axes:
+        kept = kept.unsqueeze(axis)
+    op: Any = f"norm{node.attrs['order']}" if node.op == "norm" else node.op.removeprefix("a")
+    builder.emit(native.reduce(op, source, axes, kept, builder.threads(source.size)), op)
+    builder.bind(node, out)
+
+
+@lowers("softmax log_softmax cumsum", _check)
+def _along_axis(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    source, axis = builder.view(node.input("input")), node.attrs["axis"]
+    out = builder.destination(node, None if source.is_broadcast else source.order)
+    if node.op == "cumsum":
+        builder.emit(native.cumsum(source, axis, out, builder.threads(out.size)))
+    else:
+        is_log = node.op == "log_softmax"
+        builder.emit(native.softmax(source, axis, is_log, out, builder.threads(4 * out.size)))
+    builder.bind(node, out)

@@ -1,0 +1,45 @@
+"""What all the plans of one bound model share."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from fusion_backend import native, onednn
+from fusion_backend.config import Options
+from fusion_backend.runtime.cpus import thread_count
+
+_T = TypeVar("_T")
+
+# Plans are made one at a time. That is Python's work anyway, weights are then packed once, and a
+# fork can wait for a moment at which no thread holds a lock inside oneDNN.
+planning = threading.RLock()
+
+
+class Machine:
+    def __init__(self, options: Options) -> None:
+        _guard_forks()
+        self.options = options
+        self.threads = thread_count(options.threads)
+        self.library = onednn.load(options.onednn_library)
+        self.arenas = native.Arenas()
+        self.notes: list[str] = []  # for the report
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """What `make` gave the first time. It is kept for good, so no key may hold a free size."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        made: _T = self._shared[key]
+        return made
+
+
+@functools.cache
+def _guard_forks() -> None:
+    native.guard_fork()
+    os.register_at_fork(
+        before=planning.acquire,
+        after_in_parent=planning.release,
+        after_in_child=planning.release,
+    )

@@ -1,0 +1,169 @@
+"""A graph bound to this machine: native segments, and between them whatever runs from Python."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusion_backend.calling.tensors import dtype_name, is_torch
+from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.graph.inline import inline
+from fusion_backend.report import Kernel, TimedStep, TorchOp
+from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
+from fusion_backend.runtime.lowering import why_not_native
+from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.rewrites import rewrite_for_speed
+from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
+from fusion_backend.runtime.schedule import Schedule
+from fusion_backend.runtime.segment import Segment
+from fusion_backend.runtime.units import Unit, find_units
+
+
+def list_torch_ops(graph: Graph, *, native: bool, has_onednn: bool) -> list[TorchOp]:
+    """What would run in torch if `graph` were bound."""
+    return _listed(_torch_nodes(_open(graph, native), native, has_onednn))
+
+
+def _open(graph: Graph, native: bool) -> Graph:
+    """The graph with each fused node's body in its place. Those with a Python kernel stay."""
+
+    def body(node: Node) -> Graph | None:
+        return node._fusion.body if node._fusion and not node._fusion.kernel else None
+
+    return decompose_batch_norms(inline(graph, body, rename=True)) if native else graph
+
+
+def _torch_nodes(graph: Graph, native: bool, has_onednn: bool) -> dict[Node, str]:
+    reasons = {
+        node: why_not_native(node, has_onednn) if native else "the backend is NONE"
+        for node in graph.nodes
+        if not _has_python_kernel(node.inputs[0] if node.op == "getitem" else node)
+    }
+    return {node: reason for node, reason in reasons.items() if reason}
+
+
+def _listed(reasons: Mapping[Node, str]) -> list[TorchOp]:
+    return [
+        TorchOp(node.name, node.op, why) for node, why in reasons.items() if node.op != "getitem"
+    ]
+
+
+def _has_python_kernel(node: Node) -> bool:
+    return node._fusion is not None
+
+
+class Program:
+    def __init__(self, graph: Graph, machine: Machine, *, native: bool) -> None:
+        graph, has_onednn = _open(graph, native), machine.library is not None
+        self._graph = graph = rewrite_for_speed(graph, machine) if native and has_onednn else graph
+        in_torch = _torch_nodes(graph, native, has_onednn)
+        self.torch_ops = _listed(in_torch)
+
+        hosted: dict[Node, Hosted] = {node: InTorch(node) for node in in_torch}
+        for node in graph.nodes:
+            if node not in hosted and (_has_python_kernel(node) or node.op == "getitem"):
+                hosted[node] = Part(node) if node.op == "getitem" else PythonKernel(node)
+        units = list(find_units(graph, alone=hosted))
+
+        # The segment that is the whole program, if one is: a call then needs no Python driver.
+        self.whole: Segment | None = None
+        if not hosted and all(_is_plain(node) for node in (*graph.inputs, *graph.outputs)):
+            schedule = Schedule(units, graph.inputs, graph.outputs)
+            self.whole = Segment(schedule, machine, is_whole_graph=True)
+        self._stages = [self.whole] if self.whole else list(self._deal(units, hosted, machine))
+        self._last_stage = {x: index for index, s in enumerate(self._stages) for x in s.inputs}
+        self._from_segments = {x for s in self._stages if isinstance(s, Segment) for x in s.outputs}
+
+    def _deal(
+        self, units: Sequence[Unit], hosted: Mapping[Node, Hosted], machine: Machine
+    ) -> Iterator[Hosted | Segment]:
+        graph = self._graph
+        for is_hosted, run in itertools.groupby(units, lambda unit: unit.lead in hosted):
+            members = list(run)
+            if is_hosted:
+                yield from (hosted[unit.lead] for unit in members)
+                continue
+            inside = {node for unit in members for node in unit.nodes}
+            reads = dict.fromkeys(node for unit in members for node in unit.inputs)
+            inputs = [node for node in reads if node not in inside and not node.is_constant]
+            outputs = [
+                node
+                for unit in members
+                for node in unit.outputs
+                if graph.is_output(node) or not inside.issuperset(graph.readers(node))
+            ]
+            yield Segment(Schedule(members, inputs, outputs), machine, is_whole_graph=False)
+
+    def run(
+        self,
+        tensors: Sequence[Any],
+        sizes: dict[str, int],
+        as_torch: bool,
+        timings: list[TimedStep] | None = None,
+    ) -> list[Any]:
+        """Run on inputs that were checked. The outputs share memory with nothing."""
+        if self.whole:
+            return self.whole.run(tensors, sizes, as_torch, timings)
+        if not (as_torch or self.torch_ops):
+            return self._run_stages([np.asarray(x) for x in tensors], sizes, False, timings)
+
+        import torch
+
+        from fusion_backend.frontend.arrays import to_array, to_tensor
+
+        pairs = zip(tensors, self._graph.inputs, strict=True)
+        tensors = [
+            x if is_torch(x) else to_tensor(x, None if n.dtype == "int64" else n.dtype)
+            for x, n in pairs
+        ]
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            outputs = self._run_stages(tensors, sizes, True, timings)
+        return outputs if as_torch else [x if x is None else to_array(x) for x in outputs]
+
+    def _run_stages(
+        self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool, timings: Any
+    ) -> list[Any]:
+        graph = self._graph
+        values = {node: _widened(x, node) for node, x in zip(graph.inputs, tensors, strict=True)}
+        for index, stage in enumerate(self._stages):
+            results = stage.run([values[node] for node in stage.inputs], sizes, as_torch, timings)
+            values.update(zip(stage.outputs, results, strict=True))
+            for node in stage.inputs:
+                if self._last_stage[node] == index and not graph.is_output(node):
+                    values.pop(node, None)
+
+        outputs, unclaimed = [], set(self._from_segments)
+        for node in graph.outputs:
+            value = _constant(node, as_torch) if node.is_constant else values[node]
+            outputs.append(value if node in unclaimed else _copy(value))
+            unclaimed.discard(node)
+        return outputs
+
+    def kernels(self) -> list[Kernel]:
+        return [kernel for stage in self._stages for kernel in stage.kernels()]
+
+
+def _is_plain(node: Node) -> bool:
+    return node.dtype in dtypes.PLAIN
+
+
+def _widened(value: Any, node: Node) -> Any:
+    if (dtype_name(value), node.dtype) != ("int32", "int64"):
+        return value
+    return value.long() if is_torch(value) else value.astype(np.int64)
+
+
+def _constant(node: Node, as_torch: bool) -> Any:
+    if not as_torch:
+        return node.value
+    from fusion_backend.frontend.arrays import to_tensor
+
+    return to_tensor(node.value, node.dtype)
+
+
+def _copy(value: Any) -> Any:
+    """A value that was computed for its effect alone may be no tensor, and is dropped."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value.clone() if is_torch(value) else None

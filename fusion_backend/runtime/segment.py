@@ -1,0 +1,87 @@
+"""A stretch of the graph that runs in one native call, with a plan for each set of shapes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fusion_backend import native
+from fusion_backend.calling.tensors import dtype_name, plain
+from fusion_backend.errors import FusionError, InputError
+from fusion_backend.graph import dims
+from fusion_backend.report import Kernel, TimedStep
+from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering import lower
+from fusion_backend.runtime.lowering.elementwise import convert
+from fusion_backend.runtime.machine import Machine, planning
+from fusion_backend.runtime.schedule import Schedule
+from fusion_backend.runtime.views import ShapeError
+
+MAX_PLANS = 256
+MAX_PLAN_BYTES = 64 << 20  # of masks and the like that plans hold; weights are shared
+
+
+class Segment:
+    def __init__(self, schedule: Schedule, machine: Machine, *, is_whole_graph: bool) -> None:
+        self.inputs, self.outputs = schedule.inputs, schedule.outputs
+        self.plans = native.PlanCache(MAX_PLANS, MAX_PLAN_BYTES)
+        self._schedule, self._machine = schedule, machine
+        # The whole graph's sizes follow from its inputs' shapes. A part's may not.
+        nodes = [] if is_whole_graph else [node for unit in schedule.units for node in unit.nodes]
+        used = dims.dims_in([(node.shape, node.attrs) for node in nodes])
+        self._key_names = sorted({name for dim in used for name in dim.names})
+
+    def run(
+        self,
+        tensors: Sequence[Any],
+        sizes: dict[str, int],
+        as_torch: bool,
+        timings: list[TimedStep] | None = None,
+    ) -> list[Any]:
+        key = tuple([sizes[name] for name in self._key_names])
+        if timings is None and (outputs := self.plans.run(tensors, key, as_torch)) is not None:
+            return outputs
+        tensors = [plain(node.name, x) for node, x in zip(self.inputs, tensors, strict=True)]
+        with planning:
+            if (plan := self.plans.find(tensors, key)) is None:
+                plan, nbytes = self._make_plan(tensors, sizes)
+                self.plans.add(plan, key, nbytes)
+        if timings is None:
+            return plan.run(tensors, as_torch)
+        outputs, seconds = plan.profile(tensors, as_torch)
+        for step, time in zip(plan.notes.kernels, seconds, strict=True):
+            kernel = f"{step.kernel} ({step.detail})" if step.detail else step.kernel
+            timings.append(TimedStep(step.node, step.module_path, kernel, time))
+        return outputs
+
+    def kernels(self) -> Sequence[Kernel]:
+        return self.plans.last.notes.kernels if self.plans.last else ()
+
+    def _make_plan(self, tensors: Sequence[Any], sizes: dict[str, int]) -> tuple[native.Plan, int]:
+        builder = PlanBuilder(self._machine, self._schedule, sizes)
+        for node, tensor in zip(self.inputs, tensors, strict=True):
+            view = builder.add_input(
+                node, dtype_name(tensor) if node.dtype == "int64" else node.dtype
+            )
+            if view.shape != tuple(tensor.shape):
+                raise FusionError(
+                    f"{node.name} has the shape {list(tensor.shape)}, where the capture gives "
+                    f"{list(view.shape)}. Capture again with inputs of this call's shapes"
+                )
+            builder.name_input(node, convert(builder, view, node.dtype))
+
+        for position, unit in enumerate(self._schedule.units):
+            builder.enter(unit, position)
+            try:
+                shapes = [builder.shape(node) for node in unit.outputs]
+                if any(map(math.prod, shapes)):
+                    lower(builder, unit)
+                    continue
+                for node, shape in zip(unit.outputs, shapes, strict=True):
+                    builder.bind(node, builder.allocate(node.dtype, shape))
+            except ShapeError as error:
+                given = ", ".join(
+                    f"{n.name} {list(x.shape)}" for n, x in zip(self.inputs, tensors, strict=True)
+                )
+                where = unit.lead.module_path or unit.lead.name
+                raise InputError(f"{where} cannot run on the shapes of {given}: {error}") from None
+        return builder.finish()

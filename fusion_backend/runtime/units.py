@@ -1,0 +1,93 @@
+"""Units: the groups of nodes that are lowered as wholes.
+
+Once fused nodes are opened, the nodes of each carry its name. Only nodes of one name share a unit,
+so what is fused is the patterns' decision. How it is tiled into kernels is decided here.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from fusion_backend.graph import Graph, Node
+
+LAYERS = frozenset({"linear", "conv", "conv_transpose", "matmul"})  # these take post-ops
+LOOKUPS = frozenset({"embedding", "embedding_bag"})
+_AROUND_LOOKUPS = LOOKUPS | {"cast", "add", "sum", "mean", "concat", "stack"}
+_MAX_ELEMENTWISE = 48  # each value of a pass takes a block of the first-level cache
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """One of these, or else a single node:
+
+    - a layer, and then elementwise nodes of its shape;
+    - elementwise nodes of one shape;
+    - an `add`, and the layer norm or RMS norm of it;
+    - lookups, with the views, casts, sums and concats around them.
+
+    Only the last kind has more than one output.
+    """
+
+    lead: Node  # the node whose op chooses the lowering
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]  # what it reads from outside, constants too
+    outputs: tuple[Node, ...]
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+
+def find_units(graph: Graph, alone: Collection[Node]) -> Iterator[Unit]:
+    """The graph's units, in an order to run them in. The nodes in `alone` join no other."""
+    for _, run in itertools.groupby(graph.nodes, lambda node: node if node in alone else node.name):
+        nodes = list(run)
+        front = list(itertools.takewhile(_belongs_with_lookups, nodes))
+        if lookup := next((node for node in front if node.op in LOOKUPS), None):
+            yield _unit(graph, lookup, front)
+            nodes = nodes[len(front) :]
+        yield from _tile(graph, nodes)
+
+
+def _belongs_with_lookups(node: Node) -> bool:
+    return node.kind == "view" or node.op in _AROUND_LOOKUPS
+
+
+def _tile(graph: Graph, nodes: Sequence[Node]) -> list[Unit]:
+    """From the last node back, each that is still free takes in all the producers that it can."""
+    free, units = dict.fromkeys(nodes), []
+    position = {node: index for index, node in enumerate(nodes)}
+    while free:
+        root, _ = free.popitem()
+        lead, members, pending = root, {root}, list(root.inputs)
+        while pending:
+            node = pending.pop()
+            if node not in free or node.shape != root.shape or graph.is_output(node):
+                continue
+            if not members.issuperset(graph.readers(node)):
+                continue
+            if root.kind == "elementwise" and node.kind == "elementwise":
+                if len(members) == _MAX_ELEMENTWISE:
+                    continue
+                pending += node.inputs
+            elif root.kind == "elementwise" and node.op in LAYERS and lead is root:
+                lead = node
+            elif not _is_residual(node, root):
+                continue
+            members.add(node)
+            del free[node]
+        ordered = sorted(members, key=lambda n: (n is not lead or lead is root, position[n]))
+        units.append(_unit(graph, lead, ordered))
+    return units[::-1]
+
+
+def _is_residual(node: Node, root: Node) -> bool:
+    is_norm = root.op in ("layer_norm", "rms_norm")
+    return is_norm and node.op == "add" and root.inputs.count(node) == 1 and node is root.inputs[0]
+
+
+def _unit(graph: Graph, lead: Node, nodes: Sequence[Node]) -> Unit:
+    inside = set(nodes)
+    reads = dict.fromkeys(source for node in nodes for source in node.inputs)
+    outputs = (n for n in nodes if graph.is_output(n) or not inside.issuperset(graph.readers(n)))
+    return Unit(lead, tuple(nodes), tuple(n for n in reads if n not in inside), tuple(outputs))
