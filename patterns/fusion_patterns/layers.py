@@ -1,0 +1,86 @@
+"""Layers that take post-ops."""
+
+from fusion_backend.plugin import Graph, Node, require
+from fusion_patterns.chain import PostOpChain
+from fusion_patterns.folding import added_bias, channel_axis, fold_into_layer
+from fusion_patterns.matching import is_private, why_needed
+
+
+class _WeightedLayer(PostOpChain):
+    def check(self, anchor: Node) -> None:
+        for name in ("weight", "bias"):
+            value = anchor.optional_input(name)
+            require(value is None or value.is_constant, f"the {name} is computed at run time")
+
+    def takes_after(self, anchor: Node, consumer: Node, graph: Graph) -> bool:
+        if consumer.op != "batch_norm":
+            return False
+        source = consumer.input("input")
+        require(
+            source is anchor or added_bias(source, anchor),
+            f"it follows {source.name}, not the layer",
+        )
+        require(
+            channel_axis(anchor) == 1, "it scales axis 1, and the layer's features are the last"
+        )
+        require(all(x.is_constant for x in consumer.inputs[1:]), "its statistics are not constant")
+        for value in (anchor, source):
+            require(is_private(graph, value), why_needed(graph, value))
+        return True
+
+    def fold(self, subgraph: Graph) -> Graph:
+        return fold_into_layer(subgraph, self.anchors)
+
+
+class FullyConnected(_WeightedLayer):
+    """linear -> [batch norm] -> post-ops, as one oneDNN primitive."""
+
+    name = "fully_connected"
+    op = "sg_onednn_fully_connected"
+    anchors = ("linear",)
+
+
+class Convolution(_WeightedLayer):
+    """[zero padding] -> convolution -> [batch norm] -> post-ops, as one oneDNN primitive."""
+
+    name = "conv"
+    op = "sg_onednn_conv"
+    anchors = ("conv", "conv_transpose")
+
+    def takes_before(self, anchor: Node, producer: Node, graph: Graph) -> bool:
+        if (anchor.op, producer.op) != ("conv", "pad"):
+            return False
+        before, after = producer.attrs["before"], producer.attrs["after"]
+        require(producer.attrs["value"] == 0, "it pads with something other than 0")
+        require(before[:2] == after[:2] == (0, 0), "it pads the batch or the channels")
+        is_fixed = all(isinstance(amount, int) and amount >= 0 for amount in before + after)
+        require(is_fixed, "it crops, or its amount depends on a free size")
+        require(is_private(graph, producer), why_needed(graph, producer))
+        return True
+
+    def fold(self, subgraph: Graph) -> Graph:
+        def merge_padding(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+            if node.op != "conv" or (pad := inputs[0]).op != "pad":
+                return None
+            attrs = dict(node.attrs)
+            for side in ("before", "after"):
+                attrs[side] = tuple(map(sum, zip(attrs[side], pad.attrs[side][2:], strict=True)))
+            return node.replace(inputs=(pad.input("input"), *inputs[1:]), attrs=attrs)
+
+        return super().fold(subgraph.rewrite(merge_padding))
+
+
+class BatchedMatmul(PostOpChain):
+    """A product of two computed tensors, with its scale and other post-ops."""
+
+    name = "batched_matmul"
+    op = "sg_batched_matmul"
+    anchors = ("matmul",)
+
+
+class BatchNorm(PostOpChain):
+    """A batch norm that follows no layer, and its activation, in one pass."""
+
+    name = "batch_norm"
+    op = "sg_batch_norm"
+    anchors = ("batch_norm",)

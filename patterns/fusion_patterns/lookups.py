@@ -1,0 +1,119 @@
+"""The input side of a recommender, as one pass over the rows.
+
+    x -> slice, split, select -> cast -> [+ offsets] -> embedding -> reshape -+-> concat
+      -> slice -> dense columns ----------------------------------------------+
+                                                        embedding -> sum or add   (the wide side)
+
+The match is whatever is connected in these ways, so there may be any number of inputs, tables and
+concats, anywhere in the graph.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
+from fusion_patterns.matching import require_float32, scalar, stays_inside
+
+LOOKUPS = ("embedding", "embedding_bag")
+_JOINS = ("concat", "stack")
+
+
+class SliceSplitEmbeddingConcat(SubgraphProperty):
+    name = "slice_split_embedding_concat"
+
+    def create_selector(self) -> SubgraphSelector:
+        return _LookupSelector()
+
+    def create_node(self, subgraph: Graph) -> FusedOp:
+        lookups = sum(node.op in LOOKUPS for node in subgraph.nodes)
+        return FusedOp("sg_slice_split_embedding_concat", {"lookups": lookups})
+
+
+@dataclass(frozen=True)
+class _Roles:
+    rows: set[Node]  # looked-up rows, or sums of them
+    holders: set[Node]  # those, and the concats that they are in
+
+
+_roles: weakref.WeakKeyDictionary[Graph, _Roles] = weakref.WeakKeyDictionary()
+
+
+def _find_roles(graph: Graph) -> _Roles:
+    rows, joined_rows, holders = set[Node](), set[Node](), set[Node]()
+    for node in graph.nodes:
+        if node.dtype != "float32":
+            continue
+        source = node.inputs[0] if node.inputs else node
+        if (
+            node.op in LOOKUPS
+            or (node.op == "reshape" and source in rows)
+            or (node.op == "add" and all(x in rows or scalar(x) == 0 for x in node.inputs))
+            or (node.op in ("sum", "mean") and _sums_rows(node, rows, joined_rows))
+        ):
+            rows.add(node)
+        if node.op in _JOINS and rows.issuperset(node.inputs):
+            joined_rows.add(node)
+        if node in rows or (
+            node.op in (*_JOINS, "reshape") and not holders.isdisjoint(node.inputs)
+        ):
+            holders.add(node)
+    return _Roles(rows, holders)
+
+
+def _sums_rows(node: Node, rows: set[Node], joined_rows: set[Node]) -> bool:
+    source, axes = node.input("input"), node.attrs["axes"]
+    if source in joined_rows:
+        return source.attrs["axis"] in axes and (
+            len(source.shape) - 1 not in axes or _width(source) == 1
+        )
+    return source in rows and (len(source.shape) - 1 not in axes or _width(source) == 1)
+
+
+def _width(node: Node) -> object:
+    """Of the table that the node's first rows come from."""
+    while node.op not in LOOKUPS:
+        node = next(x for x in node.inputs if not x.is_constant)
+    return node.shape[-1]
+
+
+def _is_feeder(node: Node) -> bool:
+    """Whether the node only cuts, converts, offsets or joins columns."""
+    is_offset = (
+        node.op == "add" and node.dtype == "int64" and any(x.is_constant for x in node.inputs)
+    )
+    is_dense_join = node.op in _JOINS and node.dtype == "float32"
+    return node.kind == "view" or node.op == "cast" or is_offset or is_dense_join
+
+
+class _LookupSelector(SubgraphSelector):
+    def select(self, node: Node) -> bool:
+        if node.op not in LOOKUPS:
+            return False
+        require_float32(node)
+        if self.graph not in _roles:
+            _roles[self.graph] = _find_roles(self.graph)
+        self._holders = _roles[self.graph].holders
+        return True
+
+    def select_input(self, node: Node, producer: Node) -> bool:
+        if node.op in LOOKUPS:
+            return producer is node.input("indices") and self._feeds(producer)
+        return self._feeds(producer) or (node in self._holders and producer in self._holders)
+
+    def select_output(self, node: Node, consumer: Node) -> bool:
+        if consumer.op in LOOKUPS:
+            return consumer in self._holders and node is consumer.input("indices")
+        return consumer in self._holders if node in self._holders else self._feeds(consumer)
+
+    def _feeds(self, node: Node) -> bool:
+        return _is_feeder(node) and node not in self._holders
+
+    def filter(self, nodes: Sequence[Node]) -> Sequence[Node]:
+        """A column that something else reads too is cut outside, where that costs nothing."""
+        kept = set(nodes)
+        for node in reversed(nodes):
+            if node not in self._holders and not stays_inside(self.graph, node, kept):
+                kept.remove(node)
+        require(len(kept) > 1, "no slice, cast, sum or concat is around the lookup")
+        return [node for node in nodes if node in kept]

@@ -1,0 +1,114 @@
+"""Patterns that are read upwards from their last node, and the algebra that they share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusion_backend.plugin import (
+    FusedOp,
+    Graph,
+    Node,
+    SubgraphProperty,
+    SubgraphSelector,
+    require,
+)
+
+
+def scalar(node: Node) -> float | None:
+    """The number that `node` is, if it is a constant that broadcasts to any shape."""
+    return float(node.value) if node.is_constant and node.shape == () else None
+
+
+def is_near(value: float | None, wanted: float) -> bool:
+    """Models spell constants such as 1/sqrt(2) to varying lengths."""
+    return value is not None and math.isclose(value, wanted, rel_tol=1e-6)
+
+
+def either_order(node: Node, op: str) -> Iterator[tuple[Node, Node]]:
+    """The operands of a commutative `op`, both ways round. Nothing if `node` is another op."""
+    if node.op == op:
+        first, second = node.inputs
+        yield from ((first, second), (second, first))
+
+
+def with_scalar(node: Node, op: str) -> tuple[Node, float] | None:
+    """(x, c) if `node` is x `op` c for a number c. A product may also be spelt as a quotient."""
+    if op == "mul" and node.op == "div" and (divisor := scalar(node.input("other"))):
+        return node.input("input"), 1 / divisor
+    pairs = ((x, scalar(c)) for x, c in either_order(node, op))
+    return next(((x, c) for x, c in pairs if c is not None), None)
+
+
+def without_expand(node: Node) -> Node:
+    return node.input("input") if node.op == "expand" else node
+
+
+def require_float32(node: Node) -> None:
+    require(node.dtype == "float32", f"it computes in {node.dtype}, not float32")
+
+
+def stays_inside(graph: Graph, node: Node, members: set[Node]) -> bool:
+    return not graph.is_output(node) and members.issuperset(graph.readers(node))
+
+
+def why_needed(graph: Graph, node: Node) -> str:
+    """Why a value cannot vanish inside a fused node."""
+    if graph.is_output(node):
+        return f"{node.name} is an output"
+    return f"{node.name} has {len(graph.readers(node))} readers"
+
+
+@dataclass(frozen=True)
+class Match:
+    """The root equals `result`, an expression in `operands`. What lies between them is fused."""
+
+    operands: tuple[Node, ...]
+    result: Node
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+class Rooted(SubgraphProperty):
+    """A pattern with one result, which one function both recognises and rewrites."""
+
+    op: str
+
+    @abstractmethod
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        """None if `root` is something else. A near miss is declined with its reason."""
+
+    def create_selector(self) -> SubgraphSelector:
+        return _RootedSelector(self)
+
+    def create_node(self, subgraph: Graph) -> FusedOp:
+        *shared, root = subgraph.outputs
+        found = self.match(root, subgraph)
+        require(found, "a part of it belongs to another match")
+        assert found is not None
+        return FusedOp(self.op, found.attrs, body=Graph(subgraph.inputs, [*shared, found.result]))
+
+
+class _RootedSelector(SubgraphSelector):
+    def __init__(self, pattern: Rooted) -> None:
+        self._pattern = pattern
+
+    def select(self, node: Node) -> bool:
+        if (found := self._pattern.match(node, self.graph)) is None:
+            return False
+        require_float32(node)
+        inner = Graph(found.operands, [node]).nodes
+        self._members = set(inner)
+        for member in inner[:-1]:
+            # An expand costs nothing, so others may go on reading it as a second result.
+            is_kept = member.op == "expand" or stays_inside(self.graph, member, self._members)
+            require(is_kept, why_needed(self.graph, member))
+        return True
+
+    def select_input(self, node: Node, producer: Node) -> bool:
+        return producer in self._members
+
+
+def is_private(graph: Graph, node: Node) -> bool:
+    """Whether the value has one reader, and so may vanish with it."""
+    return len(graph.readers(node)) == 1 and not graph.is_output(node)

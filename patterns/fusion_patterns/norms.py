@@ -1,0 +1,135 @@
+"""Normalisations, with the sums before them, and those that a model writes out by hand.
+
+rms_norm(x)   = x / sqrt(mean(x**2) + eps) * weight
+layer_norm(x) = rms_norm(x - mean(x)) + bias
+"""
+
+from fusion_backend.plugin import Graph, Node, apply, require
+from fusion_patterns.lookups import LOOKUPS
+from fusion_patterns.matching import (
+    Match,
+    Rooted,
+    either_order,
+    is_private,
+    with_scalar,
+    without_expand,
+)
+
+_NORMS = ("layer_norm", "rms_norm")
+
+
+class ResidualLayerNorm(Rooted):
+    """norm(x + y), with the sum never stored."""
+
+    name = "residual_layer_norm"
+    op = "sg_residual_layer_norm"
+
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        if root.op not in _NORMS or (total := root.input("input")).op != "add":
+            return None
+        return Match((*total.inputs, *root.inputs[1:]), root)
+
+
+class EmbeddingLayerNorm(Rooted):
+    """norm(a sum of lookups): the rows are added up as they are read."""
+
+    name = "embedding_layer_norm"
+    op = "sg_embedding_layer_norm"
+
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        if root.op not in _NORMS:
+            return None
+        operands, lookups, pending = [*root.inputs[1:]], 0, [root.input("input")]
+        while pending:
+            node = pending.pop()
+            if node.op == "add" and is_private(graph, node):
+                pending += node.inputs
+            elif node.op in LOOKUPS and is_private(graph, node):
+                operands, lookups = [*operands, *node.inputs], lookups + 1
+            else:
+                operands.append(node)
+        return Match(tuple(operands), root, {"lookups": lookups}) if lookups else None
+
+
+def _mean_of(node: Node) -> Node | None:
+    """x, if `node` is the mean of x over its last axis, with that axis kept."""
+    node = without_expand(node)
+    if node.op != "mean" or not node.attrs["keepdim"]:
+        return None
+    return node.input("input") if node.attrs["axes"] == (len(node.shape) - 1,) else None
+
+
+def _divided_by_rms(node: Node) -> tuple[Node, float] | None:
+    """(x, eps), if `node` is x / sqrt(mean(x**2) + eps)."""
+    ways = [(x, root, "rsqrt") for x, root in either_order(node, "mul")]
+    ways += [(*node.inputs, "sqrt")] if node.op == "div" else []
+    for x, root, op in ways:
+        if root.op == op and (padded := with_scalar(root.inputs[0], "add")):
+            squares = _mean_of(padded[0])
+            if squares and squares.op in ("square", "mul") and set(squares.inputs) == {x}:
+                return x, padded[1]
+    return None
+
+
+def _with_vector(node: Node, op: str) -> tuple[Node, Node | None]:
+    """(x, v) if `node` is x `op` v for a constant v along the last axis, else (node, None)."""
+    for x, vector in either_order(node, op):
+        if vector.is_constant and vector.shape == node.shape[-1:] and x.shape == node.shape:
+            return x, vector
+    return node, None
+
+
+def _continues(graph: Graph, node: Node, op: str) -> bool:
+    """Whether the match goes on: the node's one reader applies a vector to it."""
+    return is_private(graph, node) and _with_vector(graph.readers(node)[0], op)[1] is not None
+
+
+class RmsNorm(Rooted):
+    name = "rms_norm"
+    op = "sg_rms_norm"
+
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        scaled, weight = _with_vector(root, "mul")
+        if not (found := _divided_by_rms(scaled)) or (
+            not weight and _continues(graph, root, "mul")
+        ):
+            return None
+        x, eps = found
+        return Match((x,), apply("rms_norm", x, weight, rank=1, eps=eps), {"eps": eps})
+
+
+class WrittenOutLayerNorm(Rooted):
+    name = "layer_norm"
+    op = "sg_layer_norm"
+
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        unshifted, bias = _with_vector(root, "add")
+        scaled, weight = _with_vector(unshifted, "mul")
+        if not (found := _divided_by_rms(scaled)) or (bias and not weight):
+            return None
+        if not bias and _continues(graph, root, "add" if weight else "mul"):
+            return None
+        centred, eps = found
+        if centred.op != "sub" or _mean_of(centred.input("other")) is not centred.input("input"):
+            return None
+        x = centred.input("input")
+        return Match((x,), apply("layer_norm", x, weight, bias, rank=1, eps=eps), {"eps": eps})
+
+
+class L2Normalize(Rooted):
+    """x / max(|x|, eps): one pass for the lengths, and one for all the rest."""
+
+    name = "l2_normalize"
+    op = "sg_l2_normalize"
+
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        if root.op != "div":
+            return None
+        x, divisor = root.input("input"), without_expand(root.input("other"))
+        length = divisor.input("input") if divisor.op == "clamp" else divisor
+        if length.op != "norm" or length.inputs != (x,):
+            return None
+        require(length.attrs["order"] == 2, "the norm is not of order 2")
+        if divisor is not length:
+            divisor = apply("clamp", apply("expand", length, shape=root.shape), **divisor.attrs)
+        return Match((x,), apply("div", x, divisor), {"axes": length.attrs["axes"]})
