@@ -1,0 +1,160 @@
+"""The callable that stands in for a model."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import statistics
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fusion_backend import config, native
+from fusion_backend.calling.shapes import TensorSpec
+from fusion_backend.calling.tensors import is_torch, plain, write_back
+from fusion_backend.errors import FusionError
+from fusion_backend.report import Profile, Report, TimedStep, fused_nodes
+from fusion_backend.runtime.lowering.table import NO_ONEDNN
+from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.notes import explain
+from fusion_backend.runtime.program import Program
+
+if TYPE_CHECKING:
+    import torch
+
+    from fusion_backend.symbol import Symbol
+
+_PROFILE_SECONDS = 0.25
+_PROFILE_RUNS = range(3, 200)
+
+
+class FusedModel:
+    """Called as the model is, from any number of threads. `optimize` and `Symbol.bind` make one."""
+
+    def __init__(
+        self, symbol: "Symbol", options: Mapping[str, Any], state: Sequence[Any] | None = None
+    ) -> None:
+        self._symbol, self._options = symbol, dict(options)
+        self._interface = interface = symbol._interface
+        self._machine = Machine(config.resolve(options))
+        self._program = Program(symbol._graph, self._machine, native=symbol._is_native)
+        self._state = [array.copy() for array in (interface.state if state is None else state)]
+        self._state_lock = threading.Lock()
+        self._complain()
+
+        # A plan exists only for dtypes and shapes that were checked, so finding one is the check.
+        whole = self._program.whole
+        is_direct = whole and interface.limits.inputs and not interface.updates
+        self._run_known = whole.plans.run if whole and is_direct else lambda tensors: None
+        self._bare_count = interface.arguments.bare_count
+        self._read, self._build = interface.arguments.read, interface.result.build
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = args if len(args) == self._bare_count and not kwargs else self._read(args, kwargs)
+        try:
+            outputs = self._run_known(tensors)
+        except native.IdError as error:
+            raise explain(error) from None
+        return self._build(self._run_and_update(tensors) if outputs is None else outputs)
+
+    @property
+    def symbol(self) -> "Symbol":
+        return self._symbol
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._interface.limits.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        nodes = self._symbol._graph.outputs
+        named = self._interface.output_names.items()
+        return tuple(
+            TensorSpec(name, nodes[x.index].dtype, nodes[x.index].shape) for name, x in named
+        )
+
+    def report(self) -> Report:
+        """The decisions, with the kernels of the plan that ran last."""
+        return Report(
+            list(self._symbol._backends),
+            fused_nodes(self._symbol._graph),
+            list(self._symbol._declined),
+            list(self._program.torch_ops),
+            self._program.kernels(),
+            list(self._machine.notes),
+        )
+
+    def warmup(self, /, *args: Any, **kwargs: Any) -> None:
+        """Do now what the first call with these shapes would. No input or state changes."""
+        self._run(self._read(args, kwargs))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Time each step of this call, as the median of several. No input or state changes."""
+        tensors = self._read(args, kwargs)
+        self._run(tensors)
+        runs: list[list[TimedStep]] = []
+        end = time.perf_counter() + _PROFILE_SECONDS
+        while len(runs) < _PROFILE_RUNS.start or (
+            len(runs) in _PROFILE_RUNS and time.perf_counter() < end
+        ):
+            runs.append([])
+            self._run(tensors, runs[-1])
+        return Profile(
+            [
+                dataclasses.replace(times[0], seconds=statistics.median(t.seconds for t in times))
+                for times in zip(*runs, strict=False)
+            ]
+        )
+
+    def as_module(self) -> "torch.nn.Module":
+        """A module to put in the original's place, with its signature and plain attributes."""
+        from fusion_backend.frontend.stand_in import StandIn
+
+        return StandIn(self, self._interface)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{x.name}: {x.dtype}{list(x.shape)}" for x in self.inputs)
+        return f"<FusedModel({inputs}) of {len(self._symbol.nodes)} nodes>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedModel, (self._symbol, self._options, self._state)
+
+    def _run(self, tensors: Sequence[Any], timings: list[TimedStep] | None = None) -> list[Any]:
+        limits = self._interface.limits
+        tensors = [plain(spec.name, x) for spec, x in zip(limits.inputs, tensors, strict=True)]
+        as_torch = not tensors or any(map(is_torch, tensors))
+        try:
+            return self._program.run(
+                [*tensors, *self._state], limits.check(tensors), as_torch, timings
+            )
+        except native.IdError as error:
+            raise explain(error) from None
+
+    def _run_and_update(self, tensors: Sequence[Any]) -> list[Any]:
+        with self._state_lock if self._state else contextlib.nullcontext():
+            outputs = self._run(tensors)
+            targets, nodes = [*tensors, *self._state], self._symbol._graph.inputs
+            for index, output in self._interface.updates.items():
+                write_back(nodes[index].name, targets[index], outputs[output])
+        return outputs
+
+    def _complain(self) -> None:
+        """About whatever runs in torch: with an error under `strict`, else only if it is a surprise."""
+        torch_ops = self._program.torch_ops
+        if self._machine.options.strict and torch_ops:
+            listed = "".join(f"\n  {entry}" for entry in torch_ops)
+            raise FusionError(
+                f"strict is on, and {len(torch_ops)} nodes would run in torch:{listed}"
+            )
+        if self._machine.options.strict and self._machine.library is None:
+            raise FusionError(f"strict is on, and {NO_ONEDNN}")
+        if any(entry.reason == NO_ONEDNN for entry in torch_ops):
+            _warn_of_missing_onednn()
+
+
+@functools.cache
+def _warn_of_missing_onednn() -> None:
+    logging.getLogger("fusion_backend").warning(
+        "%s, so layers run in torch. FUSION_ONEDNN_LIBRARY can name a libdnnl.so.3", NO_ONEDNN
+    )

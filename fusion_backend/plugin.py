@@ -1,0 +1,23 @@
+"""All that the author of a pattern needs. The built-in patterns use nothing else."""
+
+from fusion_backend.decline import require
+from fusion_backend.graph import Graph, Node
+from fusion_backend.graph.build import apply, constant, derived, permute, reshape
+from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
+from fusion_backend.subgraph.registry import register_backend, register_property
+
+__all__ = [
+    "FusedOp",
+    "Graph",
+    "Node",
+    "SubgraphProperty",
+    "SubgraphSelector",
+    "apply",
+    "constant",
+    "derived",
+    "permute",
+    "register_backend",
+    "register_property",
+    "require",
+    "reshape",
+]

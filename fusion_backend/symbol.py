@@ -1,0 +1,76 @@
+"""A captured model: its graph, how it is called, and what the backends did to it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fusion_backend import config, onednn
+from fusion_backend.calling.interface import Interface
+from fusion_backend.graph import Graph, Node
+from fusion_backend.model import FusedModel
+from fusion_backend.report import Declined, Report, fused_nodes
+from fusion_backend.runtime.program import list_torch_ops
+from fusion_backend.subgraph.backends import roll_back, run_backends
+from fusion_backend.subgraph.registry import NONE
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol:
+    """Immutable, and tied to no machine. `capture` makes one."""
+
+    _graph: Graph
+    _interface: Interface
+    _backends: tuple[str, ...] = ()
+    _declined: tuple[Declined, ...] = ()
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """The compute nodes, in order."""
+        return self._graph.nodes
+
+    def op_counts(self) -> Counter[str]:
+        return self._graph.op_counts()
+
+    def get_backend_symbol(self, backend: str | None = None, **options: Any) -> "Symbol":
+        """This symbol with the matches of a backend fused: by default, of the environment's."""
+        graph, backends, declined = run_backends(
+            self._graph, config.resolve({"backend": backend, **options})
+        )
+        earlier = () if NONE in backends else self._declined
+        return Symbol(
+            graph,
+            self._interface,
+            (*self._backends, *backends),
+            tuple(dict.fromkeys((*earlier, *declined))),
+        )
+
+    def bind(self, **options: Any) -> FusedModel:
+        """Make it callable here. A symbol that has had no backend gets the environment's first."""
+        if not self._backends or options.get("backend"):
+            return FusedModel(self.get_backend_symbol(**options), options)
+        graph = roll_back(self._graph, config.resolve(options))
+        rolled_back = Symbol(graph, self._interface, self._backends, self._declined)
+        return FusedModel(self if graph is self._graph else rolled_back, options)
+
+    def report(self) -> Report:
+        has_onednn = onednn.load(config.resolve({}).onednn_library) is not None
+        torch_ops = list_torch_ops(self._graph, native=self._is_native, has_onednn=has_onednn)
+        return Report(
+            list(self._backends), fused_nodes(self._graph), list(self._declined), torch_ops
+        )
+
+    @property
+    def _is_native(self) -> bool:
+        return self._backends[-1:] != (NONE,)
+
+    def __str__(self) -> str:
+        return str(self._graph)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Symbol of {len(self.nodes)} nodes, backend {','.join(self._backends) or 'none yet'}>"
+        )
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self

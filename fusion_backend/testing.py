@@ -1,0 +1,102 @@
+"""For the tests of a pattern."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fusion_backend.api import optimize
+from fusion_backend.calling.results import Output, describe, outputs_of
+from fusion_backend.calling.tensors import is_torch
+from fusion_backend.model import FusedModel
+from fusion_backend.runtime.lowering.table import NO_ONEDNN
+
+__all__ = ["check_fusion"]
+
+
+def check_fusion(
+    model: Any,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    expect: Mapping[str, int],
+    torch_ops: Iterable[str] = (),
+    other_inputs: Iterable[Any] = (),
+    tolerance: float = 1e-5,
+    **options: Any,
+) -> FusedModel:
+    """Optimize `model`, and assert both what fused and that the answers are eager's.
+
+    `expect` gives the count of each op that it names, 0 included. `torch_ops` names the ops that
+    run in torch: one more or one fewer fails, as does a reference kernel of oneDNN. The answers
+    are compared on the example and on each of `other_inputs`, which have the form of
+    `example_inputs`, or are mappings of keywords where the example has only those. An answer may
+    differ by `tolerance` times the largest value of its tensor. `options` go to `optimize`.
+    """
+    from fusion_backend.frontend.tracing import inference
+
+    fast = optimize(model, example_inputs, example_kwargs, **options)
+    report, counts = fast.report(), fast.symbol.op_counts()
+    context = f"\n\n{fast.symbol}\n\n{report}"
+    if (found := {op: counts[op] for op in expect}) != expect:
+        raise AssertionError(f"expected {dict(expect)}, found {found}{context}")
+    in_torch = {entry.op for entry in report.torch_ops if entry.reason != NO_ONEDNN}
+    if in_torch != set(torch_ops):
+        raise AssertionError(
+            f"expected {sorted(torch_ops)} in torch, found {sorted(in_torch)}{context}"
+        )
+
+    keywords = example_kwargs or {}
+    for inputs in (keywords if example_inputs is None else example_inputs, *other_inputs):
+        args = inputs if type(inputs) is tuple else (inputs,)
+        call = ((), inputs) if example_inputs is None else (args, keywords)
+        theirs, ours = copy.deepcopy(call), copy.deepcopy(call)
+        with inference():
+            expected = model(*theirs[0], **theirs[1])
+        with inference():
+            actual = fast(*ours[0], **ours[1])
+        if type(actual) is not type(expected):
+            raise AssertionError(f"returned {type(actual)} where eager returns {type(expected)}")
+        _assert_close(
+            {"result": actual, "inputs": ours}, {"result": expected, "inputs": theirs}, tolerance
+        )
+        if slow := [str(step) for step in fast.report().kernels if _is_reference(step.kernel)]:
+            raise AssertionError(f"reference kernels ran: {slow}")
+    return fast
+
+
+def _is_reference(kernel: str) -> bool:
+    return "ref" in kernel and not kernel.startswith("torch:")
+
+
+def _assert_close(actual: Any, expected: Any, tolerance: float) -> None:
+    import torch
+
+    ours, theirs = _tensors(actual), _tensors(expected)
+    if list(ours) != list(theirs):
+        raise AssertionError(f"found the tensors {list(ours)} where eager has {list(theirs)}")
+    for path, tensor in theirs.items():
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        largest = (
+            float(tensor.abs().nan_to_num(0, 0, 0).max()) if is_float and tensor.numel() else 0
+        )
+        torch.testing.assert_close(
+            ours[path],
+            tensor,
+            rtol=0,
+            atol=tolerance * largest,
+            equal_nan=True,
+            msg=lambda message: f"{path} differs from eager's. {message}",  # noqa: B023
+        )
+
+
+def _tensors(value: Any) -> dict[str, Any]:
+    found: list[Any] = []
+
+    def leaf(part: Any) -> Output | None:
+        if not is_torch(part):
+            return None
+        found.append(part.detach())
+        return Output(len(found) - 1)
+
+    paths = outputs_of(describe(value, leaf))
+    return {".".join(map(str, path)): found[output.index] for path, output in paths}
