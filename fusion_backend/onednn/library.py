@@ -100,6 +100,12 @@ class Library:
         operation = "deconvolution_forward" if transposed else "convolution_forward"
         return self._implementations(operation, arguments, post_ops, threads)
 
+    def reorder(self, source: Layout, destination: Layout, threads: int) -> Implementation:
+        arguments = (source.handle, self.engine, destination.handle, self.engine)
+        with openmp_threads(threads):
+            handle = self._describe("reorder", arguments, ())
+        return Implementation(self._api, self.engine, handle, threads)
+
     def pack(
         self, array: np.ndarray[Any, Any], layout: Layout, threads: int
     ) -> np.ndarray[Any, np.dtype[np.uint8]]:
@@ -112,11 +118,8 @@ class Library:
         strides = np.empty_like(order)
         strides[order] = np.cumprod([1, *buffer.shape[:0:-1]])[::-1]
         source = self.strided(array.shape, strides.tolist(), array.dtype.name)
-        arguments = (source.handle, self.engine, layout.handle, self.engine)
-        with openmp_threads(threads):
-            handle = self._describe("reorder", arguments, ())
         packed = _core.allocate(layout.nbytes)
-        reorder = Implementation(self._api, self.engine, handle, threads).create()
+        reorder = self.reorder(source, layout, threads).create()
         reorder.execute({Arg.SRC: buffer, Arg.DST: packed})
         return packed
 
