@@ -15,7 +15,7 @@ def inline(graph: Graph, expansion: Callable[[Node], Graph | None], *, rename: b
 
     def expand(node: Node, inputs: tuple[Node, ...], outer: Node | None = None) -> Node:
         if node.op == "getitem" and inputs[0] in results:
-            return results[inputs[0]][node.attrs["index"]]
+            return results[inputs[0]][int(node.attrs["index"])]
         origin = outer or node
         if (inner := expansion(node)) is None:
             return node.replace(inputs=inputs, name=origin.name, module_path=origin.module_path)

@@ -154,14 +154,14 @@ class PlanBuilder:
         self, step: native.Step, detail: str = "", complaints: Sequence[tuple[str, str]] = ()
     ) -> None:
         """Add a step. `complaints` has, for each operand of ids, the words around a bad one."""
-        lead = self._unit.lead if self._unit else None
-        name, path = (lead.name, lead.module_path) if lead else ("output", "")
-        steps = (
-            self._once
-            if lead and self.schedule.is_fixed(self._current().result)
-            else self._each_call
-        )
-        steps.append(_Emitted(step, Kernel(name, path, step.kernel, detail), complaints))
+        if (unit := self._unit) is None:
+            self._each_call.append(_Emitted(step, Kernel("call", "", step.kernel, detail), ()))
+            return
+        notes = dict.fromkeys(x.attrs["note"] for x in unit.inputs if "note" in x.attrs)
+        detail = "; ".join(filter(None, (detail, *notes)))
+        kernel = Kernel(unit.lead.name, unit.lead.module_path, step.kernel, detail)
+        steps = self._once if self.schedule.is_fixed(unit.result) else self._each_call
+        steps.append(_Emitted(step, kernel, complaints))
 
     def copy(self, pairs: Sequence[tuple[View, View]], detail: str = "") -> None:
         """Copy each source to its destination, unless it lies there already."""
@@ -231,7 +231,7 @@ class PlanBuilder:
         nbytes = view.size * dtypes.storage(view.dtype).itemsize
         if view.slot in fixed or self._temporaries.get(view.slot) != nbytes or not view.is_dense():
             source, view = view, self.allocate(view.dtype, view.shape)
-            self.copy([(source, view)])
+            self.copy([(source, view)], "output")
         del self._temporaries[view.slot]
         return view.slot, view.dtype, view.shape
 

@@ -91,7 +91,9 @@ class PythonKernel(Hosted):
             raise FusionError(
                 f"the kernel of {self.node.name} gave {len(parts)} results, not {len(expected)}"
             )
-        results = [self._checked(x, node, sizes) for x, node in zip(parts, expected, strict=True)]
+        results: list[Any] = [
+            self._checked(x, node, sizes) for x, node in zip(parts, expected, strict=True)
+        ]
         if as_torch:
             from fusion_backend.frontend.arrays import to_tensor
 

@@ -12,7 +12,7 @@ class ShapeError(ValueError):
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Strides that leave no gap. `order` lists the axes from the outermost in; row-major if None."""
+    """Strides that leave no gap. `order` lists the axes from the outermost in, or is row-major."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step

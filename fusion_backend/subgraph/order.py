@@ -89,8 +89,11 @@ class Contraction:
         pending = list(group) if len(group) > 1 else []
         while pending:
             for vertex in edges[pending.pop()]:
-                if vertex not in seen and vertex not in group:
-                    if low <= self._level[vertex] <= high:
-                        seen.add(vertex)
-                        pending.append(vertex)
-                        yield vertex
+                if (
+                    vertex not in seen
+                    and vertex not in group
+                    and low <= self._level[vertex] <= high
+                ):
+                    seen.add(vertex)
+                    pending.append(vertex)
+                    yield vertex

@@ -221,8 +221,9 @@ class _Pass:
         term = _Term(table, *self._ids(node.input("indices")), skip=node.attrs.get("skip"))
         if node.op == "embedding":
             return term.map(lambda view: view.unsqueeze(-1))
-        scales = node.optional_input("scales")
-        return replace(term, scales=scales and self._value(scales).expand(term.ids.shape))
+        if scales := node.optional_input("scales"):
+            return replace(term, scales=self._value(scales).expand(term.ids.shape))
+        return term
 
     def _ids(self, node: Node) -> tuple[View, View | None]:
         """What the ids were cut and cast from, and the constants that were added to them."""

@@ -1,0 +1,64 @@
+"""Layers that read one input, such as attention's Q, K and V, as one layer and slices of it."""
+
+import numpy as np
+
+from fusion_backend.graph import Array, Graph, Node
+from fusion_backend.graph.build import apply, constant, derived
+
+
+def merge_sibling_layers(graph: Graph) -> Graph:
+    families: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if _can_merge(graph, node):
+            families.setdefault(node.input("input"), []).append(node)
+    siblings = {node: family for family in families.values() if family[1:] for node in family}
+    merged: dict[Node, Node] = {}
+
+    def merge(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if (family := siblings.get(node)) is None:
+            return None
+        if node is family[0]:
+            merged[node] = _one_layer(family, inputs[0])
+        start = sum(map(_width, family[: family.index(node)]))
+        axis, stop, whole = len(node.shape) - 1, start + _width(node), merged[family[0]]
+        part = apply("slice", whole, shape=node.shape, axis=axis, start=start, stop=stop, step=1)
+        return part.replace(name=node.name, module_path=node.module_path)
+
+    return graph.rewrite(merge) if siblings else graph
+
+
+def is_plain_layer(node: Node) -> bool:
+    """Whether `node` is an FC in float32 whose weights are known."""
+    if node.op != "linear" or node.inputs[0].is_constant:
+        return False
+    return all(x.is_constant and x.dtype == "float32" for x in node.inputs[1:])
+
+
+def _can_merge(graph: Graph, node: Node) -> bool:
+    """Its readers must take a strided view for nothing, and it must have no post-op to lose."""
+    readers = graph.readers(node)
+    takes_views = all(x.kind == "view" or x.op in ("attention", "matmul") for x in readers)
+    return is_plain_layer(node) and takes_views and not graph.is_output(node)
+
+
+def _width(layer: Node) -> int:
+    width = layer.input("weight").shape[0]
+    assert isinstance(width, int)
+    return width
+
+
+def _one_layer(family: list[Node], source: Node) -> Node:
+    first, width = family[0], sum(map(_width, family))
+    weight = derived(
+        _stacked, *(x.input("weight") for x in family), shape=(width, source.shape[-1])
+    )
+    weight = weight.replace(attrs={"note": f"{len(family)} sibling layers merged"})
+    inputs = [source, weight]
+    if any(x.optional_input("bias") for x in family):
+        biases = [x.inputs[2].value if x.inputs[2:] else np.zeros(_width(x)) for x in family]
+        inputs.append(constant(np.concatenate(biases), "float32"))
+    return first.replace(inputs=tuple(inputs), shape=(*first.shape[:-1], width))
+
+
+def _stacked(*weights: Array) -> Array:
+    return np.concatenate(weights)
