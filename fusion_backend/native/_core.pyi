@@ -207,16 +207,16 @@ def attention(
     masks: Sequence[Operand],
     scale: float,
     causal: bool,
+    fill: float | None,
     masked_rows_zero: bool,
     out: Operand,
     threads: int,
 ) -> Step:
     """softmax(scale * query @ key.T + masks) @ value, for operands [B, H, L, D].
 
-    A mask is [B, H, Lq, Lk]: float32 is added, and bool is true where a query attends. `causal`
-    hides key j from query i where j > i. With `masked_rows_zero`, as in SDPA, a bool mask adds -inf
-    and a query that sees no key gives zeros. Without, as with masked_fill and softmax, it replaces
-    the score and such a query gives NaN.
+    The masks are [B, H, Lq, Lk] and apply in order. A float32 one is added. Where a bool one is
+    false the score becomes `fill`, or without that has -inf added, as in SDPA. `causal` hides key j
+    from query i where j > i. A row of nothing but -inf gives 0 with `masked_rows_zero`, else NaN.
     """
 
 def winograd_filters(weight: Operand, out: Operand, threads: int) -> Step:

@@ -1,7 +1,8 @@
 """The plan that is being made: its buffers, its steps, and where each node's value lies."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -192,6 +193,27 @@ class PlanBuilder:
         if slot in self._needed_until:
             until = math.inf if self.schedule.is_fixed(node) else self.schedule.last_read(node)
             self._needed_until[slot] = max(self._needed_until[slot], until)
+
+    def rehearse(self, emit: Callable[["PlanBuilder"], None]) -> native.Plan:
+        """The steps that `emit` would add, as a plan that runs on zeros. Nothing here changes."""
+        trial = copy.copy(self)
+        vars(trial).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, dict)})
+        trial.machine = self.machine.on_trial()
+        emitted: list[_Emitted] = []
+        trial._each_call = trial._once = emitted
+        emit(trial)
+        sizes = {
+            slot: math.prod(shape) * dtypes.storage(dtype).itemsize
+            for slot, dtype, shape in self._inputs
+        }
+        sizes |= trial._temporaries
+        for slot in sizes.keys() & {
+            x for entry in emitted for x in (*entry.step.reads, *entry.step.writes)
+        }:
+            trial._constants[slot] = native.allocate(sizes[slot])
+            trial._constants[slot].fill(0)
+        trial._temporaries = {}
+        return trial._plan(emitted, [], [], native.Arenas())
 
     # The driver's side.
 

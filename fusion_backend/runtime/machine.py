@@ -1,5 +1,6 @@
 """What all the plans of one bound model share."""
 
+import copy
 import functools
 import os
 import threading
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from fusion_backend import native, onednn
 from fusion_backend.config import Options
 from fusion_backend.runtime.cpus import thread_count
+from fusion_backend.runtime.tuner import Tuner
 
 _T = TypeVar("_T")
 
@@ -24,6 +26,9 @@ class Machine:
         self.threads = thread_count(options.threads)
         self.library = onednn.load(options.onednn_library)
         self.arenas = native.Arenas()
+        self.tuner: Tuner | None = None
+        if options.tune and self.library:
+            self.tuner = Tuner(self.library, self.threads, options.cache_dir)
         self.notes: list[str] = []  # for the report
         self._shared: dict[Hashable, Any] = {}
 
@@ -33,6 +38,12 @@ class Machine:
             self._shared[key] = make()
         made: _T = self._shared[key]
         return made
+
+    def on_trial(self) -> "Machine":
+        """A copy that shares what we have, and keeps what it makes to itself."""
+        trial = copy.copy(self)
+        trial._shared = dict(self._shared)
+        return trial
 
 
 @functools.cache

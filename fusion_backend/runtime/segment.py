@@ -1,5 +1,6 @@
 """A stretch of the graph that runs in one native call, with a plan for each set of shapes."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from fusion_backend.runtime.lowering import lower
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.machine import Machine, planning
 from fusion_backend.runtime.schedule import Schedule
+from fusion_backend.runtime.units import LAYERS
 from fusion_backend.runtime.views import ShapeError
 
 MAX_PLANS = 256
@@ -43,7 +45,8 @@ class Segment:
         tensors = [plain(node.name, x) for node, x in zip(self.inputs, tensors, strict=True)]
         with planning:
             if (plan := self.plans.find(tensors, key)) is None:
-                plan, nbytes = self._make_plan(tensors, sizes)
+                with self._tuning():
+                    plan, nbytes = self._make_plan(tensors, sizes)
                 self.plans.add(plan, key, nbytes)
         if timings is None:
             return plan.run(tensors, as_torch)
@@ -55,6 +58,11 @@ class Segment:
 
     def kernels(self) -> Sequence[Kernel]:
         return self.plans.last.notes.kernels if self.plans.last else ()
+
+    def _tuning(self) -> contextlib.AbstractContextManager[None]:
+        if (tuner := self._machine.tuner) is None:
+            return contextlib.nullcontext()
+        return tuner.showing_progress(sum(unit.lead.op in LAYERS for unit in self._schedule.units))
 
     def _make_plan(self, tensors: Sequence[Any], sizes: dict[str, int]) -> tuple[native.Plan, int]:
         builder = PlanBuilder(self._machine, self._schedule, sizes)

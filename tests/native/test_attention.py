@@ -15,12 +15,15 @@ def operands(queries, keys, depth=8, features=5):
     return [torch.randn(2, 3, *size) for size in sizes]
 
 
-def attend(query, key, value, threads, masks=(), causal=False, sdpa=True, layout="contiguous"):
+def attend(query, key, value, threads, masks=(), causal=False, fill=None, layout="contiguous"):
+    """With a `fill` it is the hand-written form, and else SDPA."""
     slots = Slots()
     masks = [slots(mask.expand(*query.shape[:3], key.shape[2])) for mask in masks]
     out = slots.out((*query.shape[:3], value.shape[3]), layout=layout)
     inputs = slots(query), slots(key), slots(value)
-    return slots.run(native.attention(*inputs, masks, SCALE, causal, sdpa, out, threads))
+    return slots.run(
+        native.attention(*inputs, masks, SCALE, causal, fill, fill is None, out, threads)
+    )
 
 
 def eager(query, key, value, mask=None, causal=False):
@@ -76,7 +79,8 @@ def test_a_fully_masked_row_is_what_the_source_gives(threads):
         mask = torch.zeros(6, 9).masked_fill(~keep, fill)
         expected = by_hand(*inputs, mask.add)
         assert expected[:, :, 2].isnan().all() == math.isinf(fill)
-        assert_close(attend(*inputs, threads, [mask], sdpa=False), expected, atol=1e-5)
+        assert_close(attend(*inputs, threads, [mask], fill=0), expected, atol=1e-5)
+        assert_close(attend(*inputs, threads, [keep], fill=fill), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("special", [math.nan, math.inf])
@@ -87,7 +91,7 @@ def test_nan_stays_nan(threads, which, special):
     assert_close(attend(*inputs, threads), by_hand(*inputs, lambda scores: scores), atol=1e-5)
     assert_close(attend(*inputs, threads, [keep]), eager(*inputs, keep[None]), atol=1e-5)
     expected = by_hand(*inputs, lambda scores: scores.masked_fill(~keep, -math.inf))
-    assert_close(attend(*inputs, threads, [keep], sdpa=False), expected, atol=1e-5)
+    assert_close(attend(*inputs, threads, [keep], fill=-math.inf), expected, atol=1e-5)
 
 
 def test_operands_that_do_not_fit():

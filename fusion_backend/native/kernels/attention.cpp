@@ -38,15 +38,15 @@ bool is_uniform(const T* mask, Index query_stride, Index key_stride, const Score
 FUSION_INLINE float as_addend(float value) { return value; }
 FUSION_INLINE float as_addend(uint8_t attends) { return attends ? 0 : -kInfinity; }
 
-// With `replaces`, -inf takes the place of a score, even of one that is NaN.
+// A `fill` takes the place of a hidden score, even of one that is NaN.
 template <class T>
-void apply_mask(const T* mask, Index query_stride, Index key_stride, bool replaces,
+void apply_mask(const T* mask, Index query_stride, Index key_stride, std::optional<float> fill,
                 const Scores& scores, float* scratch) {
   const auto apply = [&](const auto& addend_at) {
     for (Index key = 0; key < scores.keys; ++key) {
       for (Index j = 0; j < scores.width(); j += kLanes) {
         const Vec addend = addend_at(key, j), sum = load(scores.row(key) + j) + addend;
-        store(scores.row(key) + j, replaces ? (addend == 0 ? sum : addend) : sum);
+        store(scores.row(key) + j, fill ? (addend == 0 ? sum : splat(*fill)) : sum);
       }
     }
   };
@@ -121,14 +121,15 @@ class RunningSoftmax {
 class Attention final : public Step {
  public:
   Attention(const Operand& query, const Operand& key, const Operand& value,
-            const std::vector<Operand>& masks, float scale, bool causal, bool masked_rows_zero,
-            const Operand& out, int threads)
+            const std::vector<Operand>& masks, float scale, bool causal, std::optional<float> fill,
+            bool masked_rows_zero, const Operand& out, int threads)
       : Step(kernel_name("attention"), threads),
         query_(reads(query)),
         key_(reads(key)),
         value_(reads(value)),
         out_(writes(out)),
         scale_(scale),
+        fill_(fill),
         causal_(causal),
         masked_rows_zero_(masked_rows_zero),
         strips_(query.shape[2]) {
@@ -211,15 +212,14 @@ class Attention final : public Step {
 
   void mask(const Head& head, const Scores& scores) const {
     for (const Operand& mask : masks_) {
-      const auto apply = [&]<class T>(T, bool replaces) {
+      const auto apply = [&]<class T>(T, std::optional<float> fill) {
         const T* first = head.row<T>(mask, scores.first_query) + scores.first_key * mask.strides[3];
-        apply_mask(first, mask.strides[2], mask.strides[3], replaces, scores,
-                   scores.row(kBlockKeys));
+        apply_mask(first, mask.strides[2], mask.strides[3], fill, scores, scores.row(kBlockKeys));
       };
       if (mask.dtype == DType::boolean) {
-        apply(uint8_t{}, !masked_rows_zero_);
+        apply(uint8_t{}, fill_);
       } else {
-        apply(float{}, false);
+        apply(float{}, std::nullopt);
       }
     }
     if (causal_) hide_later_keys(scores);
@@ -228,6 +228,7 @@ class Attention final : public Step {
   Operand query_, key_, value_, out_;
   std::vector<Operand> masks_;
   float scale_;
+  std::optional<float> fill_;
   bool causal_, masked_rows_zero_;
   Strips strips_;
 };
@@ -236,7 +237,8 @@ class Attention final : public Step {
 
 StepPtr attention(const Operand& query, const Operand& key, const Operand& value,
                   const std::vector<Operand>& masks, float scale, bool causal,
-                  bool masked_rows_zero, const Operand& out, int threads) {
+                  std::optional<float> fill, bool masked_rows_zero, const Operand& out,
+                  int threads) {
   query.expect("the query", DType::float32, 4);
   key.expect("the key", DType::float32, 4);
   value.expect("the value", DType::float32, 4);
@@ -250,8 +252,8 @@ StepPtr attention(const Operand& query, const Operand& key, const Operand& value
     if (mask.dtype != DType::boolean) mask.expect("a mask", DType::float32);
     mask.expect_shape("a mask", {batch, heads, queries, keys});
   }
-  return std::make_unique<Attention>(query, key, value, masks, scale, causal, masked_rows_zero, out,
-                                     threads);
+  return std::make_unique<Attention>(query, key, value, masks, scale, causal, fill,
+                                     masked_rows_zero, out, threads);
 }
 
 }  // namespace fusion::FUSION_ISA

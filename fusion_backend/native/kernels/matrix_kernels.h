@@ -15,7 +15,8 @@ FUSION_KERNEL(StepPtr matmul(const Operand& a, const Operand& b, float scale, co
                              int threads))
 FUSION_KERNEL(StepPtr attention(const Operand& query, const Operand& key, const Operand& value,
                                 const std::vector<Operand>& masks, float scale, bool causal,
-                                bool masked_rows_zero, const Operand& out, int threads))
+                                std::optional<float> fill, bool masked_rows_zero,
+                                const Operand& out, int threads))
 FUSION_KERNEL(StepPtr winograd_filters(const Operand& weight, const Operand& out, int threads))
 FUSION_KERNEL(StepPtr winograd(const Operand& source, const Operand& weight, const Operand& filters,
                                const OptionalOperand& bias, const OptionalOperand& addend,

@@ -80,8 +80,8 @@ void bind_steps(nb::module_& module) {
 #define DEF_STEP(name, ...) def_step(module, #name, FUSION_FORMS(name), __VA_ARGS__)
   DEF_STEP(fully_connected, "source", "panels", "bias", "addend", "low", "high", "out", "threads");
   DEF_STEP(matmul, "a", "b", "scale", "out", "threads");
-  DEF_STEP(attention, "query", "key", "value", "masks", "scale", "causal", "masked_rows_zero",
-           "out", "threads");
+  DEF_STEP(attention, "query", "key", "value", "masks", "scale", "causal", "fill",
+           "masked_rows_zero", "out", "threads");
   DEF_STEP(winograd_filters, "weight", "out", "threads");
   DEF_STEP(winograd, "source", "weight", "filters", "bias", "addend", "low", "high", "top", "left",
            "out", "threads");

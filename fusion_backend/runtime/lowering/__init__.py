@@ -7,7 +7,7 @@ then has to succeed at every shape.
 from fusion_backend.runtime.lowering import (  # noqa: F401 (each registers its rules)
     elementwise,
     indexing,
-    linear,
+    layers,
     lookups,
     movement,
     norms,

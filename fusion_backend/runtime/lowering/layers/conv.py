@@ -1,0 +1,128 @@
+"""Convolutions, plain and transposed. Images go in and come out with their channels last."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from fusion_backend import native
+from fusion_backend.decline import require
+from fusion_backend.graph import Array, Node
+from fusion_backend.graph.dims import dims_in
+from fusion_backend.onednn import Arg, Implementation, Layout, PostOp, Window
+from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.layers import winograd
+from fusion_backend.runtime.lowering.layers.choice import Candidate, emit_best
+from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
+from fusion_backend.runtime.lowering.layers.panels import emit_fully_connected, own_panels
+from fusion_backend.runtime.lowering.layers.primitives import (
+    Operation,
+    emit_operation,
+    emit_primitive,
+    library_of,
+    packed,
+)
+from fusion_backend.runtime.lowering.table import float32_only, lowers
+from fusion_backend.runtime.units import Unit
+from fusion_backend.runtime.views import ShapeError, View, dense_strides
+
+
+def _check(node: Node) -> None:
+    float32_only(node)
+    weight = node.input("weight")
+    require(0 not in weight.shape, "its weight is empty")
+    require(not any(dims_in(node.attrs)), "an attribute of it depends on a free size")
+
+
+@lowers("conv conv_transpose", _check, needs_onednn=True)
+def _conv(builder: PlanBuilder, unit: Unit) -> None:
+    source = builder.view(unit.lead.input("input"))
+    if not source.size:
+        raise ShapeError("its input is empty")
+    layer = Layer(builder, unit, [0, *range(2, len(source.shape)), 1])
+    conv = _Convolution(builder, layer, source)
+
+    candidates: dict[str, Candidate] = {"direct": conv.emit_direct}
+    prefer = "direct"
+    if conv.is_pointwise:
+        candidates["own"] = conv.emit_pointwise
+        prefer = "own" if native.isa() == "avx2" else prefer
+    elif not conv.transposed and winograd.applies(builder, layer):
+        candidates["winograd"] = lambda into, n: winograd.emit_winograd(into, layer, source, n)
+        prefer = "winograd" if winograd.pays(builder, layer) else prefer
+
+    work = max(layer.rows, 4) * math.prod(conv.weights_shape)
+    window = conv.window
+    geometry = [conv.weights_shape, window.strides, window.dilations, min(layer.shape[2:]) < 4]
+    emit_best(builder, layer, candidates, prefer=prefer, work=work, geometry=geometry)
+
+
+class _Convolution:
+    def __init__(self, builder: PlanBuilder, layer: Layer, source: View) -> None:
+        attrs = layer.node.attrs
+        self.layer, self.source, self.weight = layer, source, layer.node.input("weight")
+        self.transposed, self.groups = layer.node.op == "conv_transpose", attrs["groups"]
+        if self.transposed:
+            before = attrs["padding"]
+            after = [a - b for a, b in zip(before, attrs["output_padding"], strict=True)]
+        else:
+            before, after = attrs["before"], attrs["after"]
+        self.window = Window(*map(tuple, (attrs["stride"], attrs["dilation"], before, after)))
+
+        first, second, *taps = builder.shape(self.weight)
+        self._grouped_shape = (self.groups, first // self.groups, second, *taps)
+        # torch keeps the inputs first in a transposed weight, oneDNN the outputs in all.
+        self._axes = (0, *((2, 1) if self.transposed else (1, 2)), *range(3, 3 + len(taps)))
+        shape = tuple(self._grouped_shape[axis] for axis in self._axes)
+        self.weights_shape = shape if self.groups > 1 else shape[1:]
+        self.is_pointwise = (
+            self.weight.is_constant
+            and not (self.transposed or any(before) or any(after))
+            and {self.groups, *taps} == {1}
+        )
+
+    def emit_pointwise(self, builder: PlanBuilder, threads: int) -> None:
+        source, layer = self.source, self.layer
+        for axis, stride in enumerate(self.window.strides, 2):
+            source = source.slice(axis, 0, None, stride)
+        rows = builder.reshape(source.permute(layer.order), (layer.rows, source.shape[1]))
+        rows = rows if rows.strides[1] == 1 else builder.dense(rows)
+        emit_fully_connected(builder, layer, rows, own_panels(builder, self.weight), threads)
+
+    def emit_direct(self, builder: PlanBuilder, threads: int) -> None:
+        library, layer = library_of(builder), self.layer
+        source, bias = builder.dense(self.source, layer.order), bias_of(builder, layer)
+
+        def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
+            return library.convolution(
+                library.strided(source.shape, source.strides),
+                library.any_layout(self.weights_shape),
+                library.strided(bias.shape) if bias else None,
+                library.strided(layer.shape, dense_strides(layer.shape, layer.order)),
+                post_ops,
+                window=self.window,
+                transposed=self.transposed,
+                threads=threads,
+            )
+
+        def operands(chosen: Implementation) -> dict[int, View]:
+            weights = self._weights(builder, chosen.layout(Arg.WEIGHTS), threads)
+            found: dict[int, View] = {Arg.SRC: source, Arg.WEIGHTS: weights}
+            return found | ({Arg.BIAS: bias} if bias else {})
+
+        # A deconvolution may apply its post-ops in a reference loop, and its name does not tell.
+        name = "deconvolution" if self.transposed else "convolution"
+        operation = Operation(name, implementations, operands, takes_post_ops=not self.transposed)
+        emit_operation(builder, layer, operation)
+
+    def _weights(self, builder: PlanBuilder, layout: Layout, threads: int) -> View:
+        def arrange(weight: Array) -> Array:
+            return weight.reshape(self._grouped_shape).transpose(self._axes).reshape(layout.shape)
+
+        if self.weight.is_constant:
+            return packed(builder, self.weight, layout, arrange)
+        library = library_of(builder)
+        grouped = builder.reshape(builder.view(self.weight), self._grouped_shape)
+        plain = builder.dense(builder.reshape(grouped.permute(self._axes), layout.shape))
+        out = builder.allocate("float32", (layout.nbytes // 4,))
+        reorder = library.reorder(library.strided(plain.shape), layout, threads)
+        emit_primitive(builder, reorder, {Arg.SRC: plain, Arg.DST: out}, "reorder")
+        return out

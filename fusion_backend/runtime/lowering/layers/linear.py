@@ -1,0 +1,128 @@
+"""Fully connected layers: oneDNN's inner product, or our own kernel on the same weights."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fusion_backend import native
+from fusion_backend.graph import Node
+from fusion_backend.onednn import Arg, Implementation, Layout, PostOp
+from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.layers.choice import Candidate, emit_best
+from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
+from fusion_backend.runtime.lowering.layers.panels import (
+    emit_fully_connected,
+    own_panels,
+    panel_geometry,
+)
+from fusion_backend.runtime.lowering.layers.primitives import (
+    Operation,
+    emit_operation,
+    first_fast,
+    library_of,
+    packed,
+)
+from fusion_backend.runtime.lowering.table import lowers
+from fusion_backend.runtime.units import Unit
+from fusion_backend.runtime.views import View
+
+# The weights keep, at every batch, the layout that oneDNN wants for this one.
+_TYPICAL_ROWS = 256
+# With fewer rows, reading the weights takes longer than multiplying by them.
+_MEMORY_BOUND_ROWS = 4
+
+
+def prefers_own_kernel(rows: int, depth: int, columns: int) -> bool:
+    if native.isa() == "avx2":
+        return rows <= 64
+    return native.isa() == "avx512" and rows <= _MEMORY_BOUND_ROWS
+
+
+def work_of(rows: int, depth: int, columns: int) -> int:
+    return max(rows, _MEMORY_BOUND_ROWS) * depth * max(columns, native.vector_lanes())
+
+
+@lowers("linear", needs_onednn=True)
+def _linear(builder: PlanBuilder, unit: Unit) -> None:
+    source = builder.view(unit.lead.input("input"))
+    last = len(source.shape) - 1
+    # Rows are taken in the order in which they lie, which need not be that of the axes.
+    order = [*(axis for axis in source.order if axis != last), last]
+    layer, depth = Layer(builder, unit, order), source.shape[last]
+    product = _Product(layer, builder.reshape(source.permute(order), (layer.rows, depth)))
+
+    candidates: dict[str, Candidate] = {}
+    if depth == 0 or product.weight.is_constant:
+        candidates["own"] = product.emit_own
+    if depth and (not candidates or product.has_fast_inner_product(builder)):
+        candidates["inner_product"] = product.emit_inner_product
+    sizes = layer.rows, depth, layer.channels
+    prefer = "own" if prefers_own_kernel(*sizes) else "inner_product"
+    emit_best(builder, layer, candidates, prefer=prefer, work=work_of(*sizes), geometry=[depth])
+
+
+class _Product:
+    def __init__(self, layer: Layer, source: View) -> None:
+        self.layer, self.source, self.weight = layer, source, layer.node.input("weight")
+
+    def has_fast_inner_product(self, builder: PlanBuilder) -> bool:
+        return first_fast(self._inner_products(builder, builder.machine.threads, ())) is not None
+
+    def emit_own(self, builder: PlanBuilder, threads: int) -> None:
+        source = self.source if self.source.strides[1] == 1 else builder.dense(self.source)
+        emit_fully_connected(builder, self.layer, source, self._panels(builder), threads)
+
+    def emit_inner_product(self, builder: PlanBuilder, threads: int) -> None:
+        def operands(chosen: Implementation) -> dict[int, View]:
+            if self.weight.is_constant:
+                weights = packed(builder, self.weight, self._weights_layout(builder))
+            else:
+                weights = builder.dense(builder.view(self.weight))
+            found: dict[int, View] = {Arg.SRC: builder.dense(self.source), Arg.WEIGHTS: weights}
+            return found | ({Arg.BIAS: bias} if (bias := bias_of(builder, self.layer)) else {})
+
+        def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
+            return self._inner_products(builder, threads, post_ops)
+
+        operation = Operation("inner_product", implementations, operands, as_matrix=True)
+        emit_operation(builder, self.layer, operation)
+
+    def _panels(self, builder: PlanBuilder) -> View:
+        if self.source.shape[1] == 0:
+            width = native.panel_width()
+            return builder.constant(np.empty((-(-self.layer.channels // width), 0, width), "f"))
+        layout = self._weights_layout(builder)
+        if geometry := panel_geometry(layout):
+            return packed(builder, self.weight, layout).window(*geometry)
+        return own_panels(builder, self.weight)
+
+    def _weights_layout(self, builder: PlanBuilder) -> Layout:
+        shape = builder.shape(self.weight)
+        if not self.weight.is_constant:
+            return library_of(builder).strided(shape)
+        return builder.machine.shared(("pinned", shape), lambda: _pin(builder, self.weight))
+
+    def _inner_products(
+        self, builder: PlanBuilder, threads: int, post_ops: Sequence[PostOp]
+    ) -> Iterator[Implementation]:
+        library, layer = library_of(builder), self.layer
+        return library.inner_product(
+            library.strided(self.source.shape),
+            self._weights_layout(builder),
+            library.strided((layer.channels,)) if layer.node.optional_input("bias") else None,
+            library.strided((layer.rows, layer.channels)),
+            post_ops,
+            threads=threads,
+        )
+
+
+def _pin(builder: PlanBuilder, weight: Node) -> Layout:
+    library, (columns, depth) = library_of(builder), builder.shape(weight)
+    found = library.inner_product(
+        library.strided((_TYPICAL_ROWS, depth)),
+        library.any_layout((columns, depth)),
+        None,
+        library.strided((_TYPICAL_ROWS, columns)),
+        threads=builder.machine.threads,
+    )
+    return next(found).layout(Arg.WEIGHTS)

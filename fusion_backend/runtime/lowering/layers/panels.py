@@ -1,0 +1,53 @@
+"""Our own kernel for a layer that is rows times constant weights."""
+
+from fusion_backend import native
+from fusion_backend.graph import Array, Node
+from fusion_backend.onednn import Layout
+from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.layers.epilogue import find_epilogue
+from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
+from fusion_backend.runtime.views import View
+
+
+def emit_fully_connected(
+    builder: PlanBuilder, layer: Layer, source: View, panels: View, threads: int
+) -> None:
+    bias, epilogue = bias_of(builder, layer), find_epilogue(builder, layer, layer.as_matrix)
+    addend = epilogue.addend and layer.as_matrix(epilogue.addend)
+
+    def emit(out: View) -> None:
+        matrix = layer.as_matrix(out)
+        assert matrix is not None
+        low, high = epilogue.bounds
+        step = native.fully_connected(source, panels, bias, addend, low, high, matrix, threads)
+        builder.emit(step, layer.describe(layer.node.op, epilogue.taken))
+
+    layer.write(builder, epilogue.taken, layer.as_matrix, emit, layer.dead_addend(builder))
+
+
+def panel_geometry(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The shape and strides under which oneDNN's weights [N, K] are panels, if they are."""
+    columns, depth = layout.shape
+    match layout.blocks:
+        case ((1, run), (0, width)) if layout.strides[1] == run * width:
+            if width % native.vector_lanes() == 0:
+                return (-(-columns // width), depth, width), (layout.strides[0], width, 1)
+    return None
+
+
+def own_panels(builder: PlanBuilder, weight: Node) -> View:
+    """A constant [N, K, 1...] in the panels that suit our kernel best, which all plans share."""
+    width = native.panel_width()
+    panels = builder.machine.shared(("panels", weight, width), lambda: _pack(weight.value, width))
+    return builder.constant(panels)
+
+
+def _pack(weight: Array, width: int) -> Array:
+    columns, depth = weight.shape[:2]
+    matrix, count = weight.reshape(columns, depth), -(-columns // width)
+    panels = native.allocate(4 * count * depth * width).view("float32").reshape(count, depth, width)
+    panels[-1] = 0
+    for index, panel in enumerate(panels):
+        part = matrix[index * width : (index + 1) * width]
+        panel[:, : len(part)] = part.T
+    return panels

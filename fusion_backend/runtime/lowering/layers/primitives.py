@@ -1,0 +1,94 @@
+"""oneDNN's primitives as steps."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusion_backend import native
+from fusion_backend.graph import Array, Node
+from fusion_backend.onednn import Arg, Implementation, Layout, Library, PostOp, post_op_arg
+from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.layers.layer import Layer
+from fusion_backend.runtime.lowering.layers.post_ops import translate
+from fusion_backend.runtime.views import View
+
+
+def library_of(builder: PlanBuilder) -> Library:
+    assert builder.machine.library is not None, "the rule is registered as one that needs oneDNN"
+    return builder.machine.library
+
+
+def first_fast(implementations: Iterator[Implementation]) -> Implementation | None:
+    return next((found for found in implementations if not found.is_reference), None)
+
+
+def packed(
+    builder: PlanBuilder,
+    weight: Node,
+    layout: Layout,
+    arrange: Callable[[Array], Array] = lambda array: array,
+) -> View:
+    """A constant in `layout`, which all plans share. `arrange` gives it the layout's shape."""
+    library, threads = library_of(builder), builder.machine.threads
+    array = builder.machine.shared(
+        ("packed", weight, layout), lambda: library.pack(arrange(weight.value), layout, threads)
+    )
+    return builder.constant(array.view("float32"))
+
+
+def emit_primitive(
+    builder: PlanBuilder, implementation: Implementation, operands: Mapping[int, View], detail: str
+) -> None:
+    primitive = implementation.create()
+    layouts = {arg: implementation.layout(arg) for arg in (*operands, Arg.SCRATCHPAD)}
+    for arg, view in operands.items():
+        if not layouts[arg].nbytes:  # oneDNN does not describe a PReLU's weight
+            layouts[arg] = library_of(builder).strided(view.shape)
+    scratchpad = layouts[Arg.SCRATCHPAD]
+    step = native.primitive(
+        primitive.handle.address,
+        [(arg, layouts[arg].handle.address, x, arg == Arg.DST) for arg, x in operands.items()],
+        (scratchpad.handle.address, scratchpad.nbytes) if scratchpad.nbytes else None,
+        implementation.name,
+        (primitive, layouts),
+        implementation.threads,
+    )
+    builder.emit(step, detail)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A layer as oneDNN sees it, with a destination that is dense in the layer's order."""
+
+    name: str
+    implementations: Callable[[Sequence[PostOp]], Iterator[Implementation]]
+    # The source, the weights and the bias, in the layouts that an implementation wants.
+    operands: Callable[[Implementation], dict[int, View]]
+    as_matrix: bool = False
+    takes_post_ops: bool = True
+
+
+def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> None:
+    """With all the post-ops that leave oneDNN's best implementation in place."""
+    plain = first_fast(operation.implementations(())) or next(operation.implementations(()))
+    chosen, over, bound = plain, layer.dead_addend(builder), []
+    if operation.takes_post_ops:
+        bound = translate(
+            builder, library_of(builder), layer, as_matrix=operation.as_matrix, in_place=bool(over)
+        )
+    while bound:
+        fused = first_fast(operation.implementations([post_op for post_op, _ in bound]))
+        if fused and fused.name == plain.name:
+            chosen = fused
+            break
+        bound.pop()
+
+    operands = operation.operands(chosen)
+    for index, (_, argument) in enumerate(bound):
+        if argument:
+            operands[post_op_arg(index, argument[0])] = argument[1]
+
+    def emit(out: View) -> None:
+        detail = layer.describe(operation.name, len(bound))
+        emit_primitive(builder, chosen, {**operands, Arg.DST: out}, detail)
+
+    layer.write(builder, len(bound), layer.is_dense, emit, over if bound else None)

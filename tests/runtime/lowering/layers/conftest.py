@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+from fusion_backend import onednn
+from fusion_backend.runtime.lowering.layers import conv, linear, matmul
+from fusion_backend.runtime.lowering.layers.choice import emit_best
+
+
+@pytest.fixture(autouse=True)
+def library():
+    torch.manual_seed(0)
+    return onednn.load(os.environ.get("FUSION_ONEDNN_LIBRARY")) or pytest.skip("needs oneDNN")
+
+
+@pytest.fixture
+def prefer(monkeypatch):
+    """Overrules the rules, which differ from CPU to CPU."""
+
+    def overrule(name):
+        def emit(*args, prefer, **kwargs):
+            emit_best(*args, prefer=name, **kwargs)
+
+        for module in (conv, linear, matmul):
+            monkeypatch.setattr(module, "emit_best", emit)
+
+    return overrule
