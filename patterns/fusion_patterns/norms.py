@@ -62,7 +62,7 @@ def _mean_of(node: Node) -> Node | None:
 def _divided_by_rms(node: Node) -> tuple[Node, float] | None:
     """(x, eps), if `node` is x / sqrt(mean(x**2) + eps)."""
     ways = [(x, root, "rsqrt") for x, root in either_order(node, "mul")]
-    ways += [(*node.inputs, "sqrt")] if node.op == "div" else []
+    ways += [(node.input("input"), node.input("other"), "sqrt")] if node.op == "div" else []
     for x, root, op in ways:
         if root.op == op and (padded := with_scalar(root.inputs[0], "add")):
             squares = _mean_of(padded[0])

@@ -18,9 +18,9 @@ def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
     elif node.op == "sum" and node.attrs["axes"] == (len(node.inputs[0].shape) - 2,):
         for rows, other in either_order(node.input("input"), "mul"):
             weights = without_expand(other)
-            if rows.shape[-1:] != (1,) and weights.shape == (*rows.shape[:-1], 1):
-                if rows.shape == node.inputs[0].shape:
-                    return rows, weights
+            is_whole = rows.shape == node.input("input").shape and rows.shape[-1] != 1
+            if is_whole and weights.shape == (*rows.shape[:-1], 1):
+                return rows, weights
     return None
 
 
