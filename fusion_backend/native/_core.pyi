@@ -95,7 +95,7 @@ def reduce(
     out: Operand,
     threads: int,
 ) -> Step:
-    """`out` has size 1 on `axes`. float32; sum, max and min also take int64 and the last two bool."""
+    """`out` has size 1 on `axes`. float32; sum, max and min also take int64, max and min bool."""
 
 def cumsum(source: Operand, axis: int, out: Operand, threads: int) -> Step:
     """float32 or int64."""

@@ -32,6 +32,7 @@ def apply(op, inputs, dtype, immediates=()):
 
 def floats():
     magnitudes = torch.cat([torch.logspace(-44, 38, 1001), torch.linspace(0, 110, 4401)])
+    magnitudes = torch.cat([magnitudes, torch.arange(0, 70_000, 13) * (torch.pi / 2)])
     return torch.cat([magnitudes, -magnitudes, torch.randn(5000) * 2, torch.tensor(SPECIALS)])
 
 
@@ -76,7 +77,7 @@ def test_function_is_accurate_over_all_floats(isa, op):
     assert_close(actual, expected, rtol=6e-7, atol=max(atol, 5e-45))
 
 
-@pytest.mark.parametrize("op", ["neg", "sqrt", "log1p", "erf", "tanh", "silu", "gelu", "round"])
+@pytest.mark.parametrize("op", ["neg", "sqrt", "log1p", "erf", "tanh", "sin", "gelu", "round"])
 def test_zero_keeps_its_sign(isa, op):
     x = torch.tensor([0.0, -0.0])
     assert_equal(apply(op, [x], torch.float32).signbit(), UNARY[op][0](x.double()).signbit())

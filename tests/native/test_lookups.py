@@ -54,11 +54,11 @@ def test_reduction_over_terms(threads, reduction, layout):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("length", [1, 2, 600])
+@pytest.mark.parametrize("length", [1, 2, 9, 26, 300])
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
 def test_skipped_ids_do_not_count(threads, reduction, length):
-    table, ids, slots = torch.randn(3, 70), torch.randint(3, (40, length)), Slots()
-    field = [term(slots, table, ids[:, None], skip=1)], reduction, slots.out((40, 1, 70))
+    table, ids, slots = torch.randn(3, 270), torch.randint(3, (40, length)), Slots()
+    field = [term(slots, table, ids[:, None], skip=1)], reduction, slots.out((40, 1, 270))
     expected = F.embedding_bag(ids, table, mode=reduction, padding_idx=1)
     assert_close(slots.run(native.lookups([field], [], threads))[:, 0], expected)
 
@@ -124,7 +124,7 @@ def bags(slots, table, ids, starts, count, reduction="sum", weights=None, skip=N
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
 def test_embedding_bag(threads, reduction, last, layout):
-    table, ids = lay_out(torch.randn(30, 75), layout), lay_out(torch.randint(30, (400,)), layout)
+    table, ids = lay_out(torch.randn(30, 275), layout), lay_out(torch.randint(30, (400,)), layout)
     starts, slots = lay_out(torch.tensor([0, 0, 1, 4, 4, 200, 210, 399, 400]), layout), Slots()
     weights = torch.randn(400) if reduction == "sum" else None
     expected = F.embedding_bag(

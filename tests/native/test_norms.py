@@ -41,14 +41,18 @@ def test_large_mean_does_not_cancel_the_variance(threads):
     x = torch.randn(4, 1001) + 1e4
     expected = F.layer_norm(x.double(), [1001]).float()
     assert_close(normalize(x, None, None, None, True, threads), expected, atol=2e-3)
-    assert_close(group_norm(x[:, None], 1, None, None, threads)[:, 0], expected, atol=2e-3)
+    for layout in ("contiguous", "channels_last"):
+        actual = group_norm(lay_out(x.view(4, 7, 143), layout), 1, None, None, threads, layout)
+        assert_close(actual.flatten(1), expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("value", [0.1, -1234.567])
 def test_constant_row_becomes_zero(threads, value):
     x = torch.full((2, 777), value)
     assert_close(normalize(x, None, None, None, True, threads), torch.zeros_like(x))
-    assert_close(group_norm(x[:, None], 1, None, None, threads)[:, 0], torch.zeros_like(x))
+    for layout in ("contiguous", "channels_last"):
+        actual = group_norm(lay_out(x.view(2, 7, 111), layout), 1, None, None, threads, layout)
+        assert_close(actual.flatten(1), torch.zeros_like(x))
 
 
 @pytest.mark.parametrize("special", [math.nan, math.inf])

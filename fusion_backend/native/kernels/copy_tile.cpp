@@ -66,6 +66,16 @@ void copy_elements(const Tile& from, const Tile& to, Index rows, Index columns) 
   }
 }
 
+// Repeats one element along each row, of a vector or more. The last overlaps the one before it.
+void spread(const uint32_t* from, Index from_stride, float* to, Index to_stride, Index rows,
+            Index columns) {
+  for (Index row = 0; row < rows; ++row, to += to_stride) {
+    const Vec value = Vec(BitsVec{} + from[row * from_stride]);
+    for (Index at = 0; at < columns - kLanes; at += kLanes) store(to + at, value);
+    store(to + columns - kLanes, value);
+  }
+}
+
 FUSION_INLINE void transpose_4x4(const float* from, Index from_stride, float* to, Index to_stride) {
   using Quad [[gnu::vector_size(16), gnu::aligned(4)]] = float;
   const auto line = [&](Index i) { return *reinterpret_cast<const Quad*>(from + i * from_stride); };
@@ -107,12 +117,15 @@ void copy_tile(Tile from, Tile to, Index rows, Index columns, Index element_size
     std::swap(from.row_stride, from.column_stride);
     std::swap(to.row_stride, to.column_stride);
   }
+  const bool dense_words = to.column_stride == 1 && element_size == sizeof(float);
   if (to.column_stride == 1 && from.column_stride == 1) {
     copy_rows(static_cast<const std::byte*>(from.data), from.row_stride * element_size,
               static_cast<std::byte*>(to.data), to.row_stride * element_size, rows,
               columns * element_size);
-  } else if (to.column_stride == 1 && from.row_stride == 1 && from.column_stride != 0 &&
-             element_size == sizeof(float) && rows >= 4 && columns >= 4) {
+  } else if (dense_words && from.column_stride == 0 && columns >= kLanes) {
+    spread(static_cast<const uint32_t*>(from.data), from.row_stride, static_cast<float*>(to.data),
+           to.row_stride, rows, columns);
+  } else if (dense_words && from.row_stride == 1 && rows >= 4 && columns >= 4) {
     transpose(static_cast<const float*>(from.data), from.column_stride,
               static_cast<float*>(to.data), to.row_stride, rows, columns);
   } else {

@@ -48,6 +48,23 @@ void select(void* out, const void* const* arguments, const float*, Index count) 
   }
 }
 
+// Huge angles are rare, and left to the C library.
+template <bool kCosine>
+void sine_of_any(void* out, const void* const* arguments, const float*, Index count) {
+  const float* angles = static_cast<const float*>(arguments[0]);
+  for_each_vector(count, [&](Index i, auto lanes) {
+    const Vec x = lanes.load(angles + i);
+    Vec y = sine<kCosine>(x);
+    if (largest_lane(larger(abs(x), Vec{})) > kSineLimit) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (__builtin_fabsf(x[lane]) <= kSineLimit) continue;
+        y[lane] = kCosine ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
+      }
+    }
+    lanes.store(static_cast<float*>(out) + i, y);
+  });
+}
+
 Operation find_cast(DType from, DType to) {
   return with_type(from, [&]<class From>(From) {
     return with_type(
@@ -181,8 +198,8 @@ Operation find_float(Op op) {
     case Op::reciprocal: return each<T>([](T x) { return 1 / x; });
     case Op::sqrt: return each<T>([](T x) { return __builtin_sqrtf(x); });
     case Op::rsqrt: return each<T>([](T x) { return 1 / __builtin_sqrtf(x); });
-    case Op::sin: return each<T>([](T x) { return __builtin_sinf(x); });
-    case Op::cos: return each<T>([](T x) { return __builtin_cosf(x); });
+    case Op::sin: return sine_of_any<false>;
+    case Op::cos: return sine_of_any<true>;
     case Op::floor: return each<T>([](T x) { return __builtin_floorf(x); });
     case Op::ceil: return each<T>([](T x) { return __builtin_ceilf(x); });
     case Op::round: return each<T>([](T x) { return __builtin_nearbyintf(x); });

@@ -1,5 +1,3 @@
-#include <array>
-
 #include "core/parallel.h"
 #include "kernels/kernels.h"
 #include "kernels/summation.h"
@@ -142,16 +140,22 @@ class Reduce : public ReduceBase {
         });
       }
     }
-    if (one_line_ && reduced_.count() < kLanes) {
-      const Index length = reduced_.count(), stride = reduced_.column_stride(0);
-      for (Index i = 0; i < count; ++i) {
-        to[i * to_stride] = finish(fold_elements(from + i * from_stride, length, stride));
-      }
-      return;
+    const Index length = reduced_.count(), stride = reduced_.column_stride(0);
+    const auto each = [&](const auto& fold_one) __attribute__((flatten)) {
+      for (Index i = 0; i < count; ++i)
+        to[i * to_stride] = finish(fold_one(from + i * from_stride));
+    };
+    if (one_line_ && has_dense_lines()) {
+      each([=](const T* x) { return fold_dense(x, length); });
+    } else if (one_line_ && length <= kLeaf) {
+      each([=](const T* x) { return fold_elements(x, length, stride); });
+    } else {
+      each([&](const T* x) { return fold(x, 0, length); });
     }
-    for (Index i = 0; i < count; ++i) {
-      to[i * to_stride] = finish(fold(from + i * from_stride, 0, reduced_.count()));
-    }
+  }
+
+  bool has_dense_lines() const {
+    return kFloat && reduced_.column_stride(0) == 1 && reduced_.columns() >= kLanes;
   }
 
   static T fold_elements(const T* from, Index count, Index stride) {
@@ -160,27 +164,30 @@ class Reduce : public ReduceBase {
     return total;
   }
 
-  // One result, with the lanes along the reduced elements if those are dense.
+  static T fold_dense(const T* from, Index count) {
+    if constexpr (kFloat) {
+      const auto term = [=](Index i, auto lanes) {
+        return Rule::term(lanes.load(from + i, Rule::kIdentity));
+      };
+      return fold_vectors(count, Rule::kIdentity, term, combine);
+    } else {
+      return fold_elements(from, count, 1);
+    }
+  }
+
+  // One result, from any number of lines.
   __attribute__((noinline)) T fold(const T* from, Index begin, Index end) const {
-    const bool vectors = kFloat && reduced_.column_stride(0) == 1 && reduced_.columns() >= kLanes;
-    const auto fold_line = [&](const T* line, Index count, Index stride) {
-      if constexpr (kFloat) {
-        const auto term = [=](Index i, auto lanes) {
-          return Rule::term(lanes.load(line + i, Rule::kIdentity));
-        };
-        if (vectors) return fold_vectors(count, Rule::kIdentity, term, combine);
-      }
-      return fold_elements(line, count, stride);
-    };
+    const bool dense = has_dense_lines();
     const auto leaf = [&](Index first, Index last) {
       T total = Rule::kIdentity;
       for_each_line(first, last, [&](Index offset, Index count, Index stride) {
-        total = combine(total, fold_line(from + offset, count, stride));
+        total = combine(total, dense ? fold_dense(from + offset, count)
+                                     : fold_elements(from + offset, count, stride));
       });
       return total;
     };
-    const Index leaf_size = !kFloat ? kMaxCount : vectors ? kLeaf * reduced_.columns() : kLeaf;
-    return fold_pairwise(begin, end, leaf_size, leaf, combine);
+    const Index leaf_size = !kFloat ? kMaxCount : dense ? kLeaf * reduced_.columns() : kLeaf;
+    return fold_halves(begin, end, leaf_size, leaf, combine);
   }
 
   // Neighbouring results, one in each lane.
@@ -200,9 +207,8 @@ class Reduce : public ReduceBase {
       });
       return totals;
     };
-    return fold_halves(0, reduced_.count(), kLeaf, leaf, [](Totals a, const Totals& b) {
-      for (int v = 0; v < kVectors; ++v) a[v] = combine(a[v], b[v]);
-      return a;
+    return fold_halves(0, reduced_.count(), kLeaf, leaf, [](const Totals& a, const Totals& b) {
+      return combine_each(a, b, combine);
     });
   }
 };

@@ -97,9 +97,15 @@ FUSION_INLINE void for_each_strip(Index begin, Index end, const Body& body) {
   }
 }
 
-// Each returns `b` if either is NaN, as the instructions of x86 do.
+// Each returns `b` if either is NaN, as the instructions of x86 do. Beside a constant, GCC makes a
+// comparison and a blend of the plain form, which only AVX-512 has cheaply.
+#if defined(__AVX2__) && FUSION_LANES == 8
+FUSION_INLINE Vec larger(Vec a, Vec b) { return __builtin_ia32_maxps256(a, b); }
+FUSION_INLINE Vec smaller(Vec a, Vec b) { return __builtin_ia32_minps256(a, b); }
+#else
 FUSION_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 FUSION_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 
 // Each returns NaN if either is, as eager does. They take scalars too.
 template <class T>

@@ -1,12 +1,15 @@
 // Long reductions, done pairwise so that the rounding error grows with the logarithm of the length.
 #pragma once
 
+#include <array>
+
 #include "kernels/simd.h"
 
 namespace fusion::FUSION_ISA {
 
 template <class Leaf, class Combine>
-auto fold_halves(Index begin, Index end, Index leaf_size, const Leaf& leaf, const Combine& combine)
+__attribute__((noinline)) auto fold_halves(Index begin, Index end, Index leaf_size,
+                                           const Leaf& leaf, const Combine& combine)
     -> decltype(leaf(begin, end)) {
   if (end - begin <= leaf_size) return leaf(begin, end);
   const Index middle = begin + round_up((end - begin) / 2, leaf_size);
@@ -20,6 +23,13 @@ FUSION_INLINE auto fold_pairwise(Index begin, Index end, Index leaf_size, const 
                                  const Combine& combine) {
   if (end - begin <= leaf_size) return leaf(begin, end);
   return fold_halves(begin, end, leaf_size, leaf, combine);
+}
+
+template <size_t kVectors, class Combine>
+FUSION_INLINE auto combine_each(std::array<Vec, kVectors> a, const std::array<Vec, kVectors>& b,
+                                const Combine& combine) {
+  for (size_t v = 0; v < kVectors; ++v) a[v] = combine(a[v], b[v]);
+  return a;
 }
 
 // Combines term(position, lanes) over `count` floats. Lanes beyond the end must give `identity`.

@@ -80,7 +80,6 @@ bool find_rows(const Frame& frame, const Term& term, Cells cells, Index first_co
   });
 }
 
-// What the modes below do to a vector or to one float.
 template <bool kMax, class T>
 FUSION_INLINE T accumulate(T total, T value) {
   return kMax ? maximum(total, value) : total + value;
@@ -90,62 +89,93 @@ FUSION_INLINE T accumulate(T total, T value) {
 template <bool kMax>
 constexpr float kStart = kMax ? -kInfinity : -0.0f;
 
+// 0 if all entries are skipped, and else their number for a mean, or 1.
+Index divisor_of(RowList list, Index length, bool mean) {
+  const auto is_row = [](const float* row) { return row != nullptr; };
+  return mean ? std::count_if(list.rows, list.rows + length, is_row)
+              : std::any_of(list.rows, list.rows + length, is_row);
+}
+
 template <class T>
-FUSION_INLINE T finish(T total, Index found, bool mean) {
-  return found == 0 ? T{} : mean ? total / static_cast<float>(found) : total;
+FUSION_INLINE T finish(T total, Index divisor) {
+  return divisor == 1 ? total : divisor == 0 ? T{} : total / static_cast<float>(divisor);
+}
+
+// One pass over the destination, which adds `count` entries to what the passes before it left.
+struct Pass {
+  RowList list;
+  Index count;
+  const float* const* next_rows;  // `count` entries that will be read after these
+  bool first;
+  Index divisor;
+};
+
+template <bool kMax, bool kWeighted>
+FUSION_INLINE void run_pass(const Pass& pass, float* target, Index width) {
+  const auto strip = [&](Index column, auto vectors, auto lanes) __attribute__((always_inline)) {
+    constexpr Index kWidth = vectors * kLanes;
+    // While one strip is summed the next is fetched: of these rows, or else of those that follow.
+    const bool last = column + kWidth >= width;
+    const float* const* next_rows = last ? pass.next_rows : pass.list.rows;
+    const Index next_column = last ? 0 : column + kWidth;
+    Vec totals[vectors.value];
+#pragma GCC unroll 8
+    for (int v = 0; v < vectors.value; ++v) {
+      totals[v] = pass.first ? splat(kStart<kMax>) : lanes.load(target + column + v * kLanes);
+    }
+    for (Index i = 0; i < pass.count; ++i) {
+      if (vectors == kStripVectors && next_rows[i]) {
+        for (Index at = 0; at < kWidth; at += kLineFloats) {
+          __builtin_prefetch(next_rows[i] + next_column + at);
+        }
+      }
+      const float* const row = pass.list.rows[i];
+      if (!row) continue;
+      for (int v = 0; v < vectors; ++v) {
+        const Vec value = lanes.load(row + column + v * kLanes);
+        totals[v] = accumulate<kMax>(totals[v], kWeighted ? value * pass.list.weights[i] : value);
+      }
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < vectors.value; ++v) {
+      lanes.store(target + column + v * kLanes, finish(totals[v], pass.divisor));
+    }
+  };
+  for_each_strip<kStripVectors>(0, width, strip);
 }
 
 template <bool kMax, bool kWeighted>
 void reduce_dense(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
+  // Wide rows tend to start in the same sets of the cache, which has room for about this many.
+  constexpr Index kWide = 256, kWideRowsAtOnce = 9;
+  const Index at_once = width >= kWide ? kWideRowsAtOnce : length;
   for (Index row = 0; row < rows; ++row, list = list.from(length)) {
     float* const target = static_cast<float*>(out.data) + row * out.row_stride;
-    const auto strip = [&](Index column, auto vectors, auto lanes) __attribute__((always_inline)) {
-      constexpr Index kWidth = vectors * kLanes;
-      // While one strip is summed the next is fetched: of these rows, or else of those that follow.
-      const bool last = column + kWidth >= width;
-      const float* const* next_rows = list.rows + (last && row + 1 < rows ? length : 0);
-      const Index next_column = last ? 0 : column + kWidth;
-      Vec totals[vectors.value];
-      for (Vec& total : totals) total = splat(kStart<kMax>);
-      Index found = length;
-      for (Index i = 0; i < length; ++i) {
-        if (vectors == kStripVectors && next_rows[i]) {
-          for (Index at = 0; at < kWidth; at += kLineFloats) {
-            __builtin_prefetch(next_rows[i] + next_column + at);
-          }
-        }
-        if (!list.rows[i]) {
-          --found;
-          continue;
-        }
-        for (int v = 0; v < vectors; ++v) {
-          const Vec value = lanes.load(list.rows[i] + column + v * kLanes);
-          totals[v] = accumulate<kMax>(totals[v], kWeighted ? value * list.weights[i] : value);
-        }
-      }
-#pragma GCC unroll 8
-      for (int v = 0; v < vectors.value; ++v) {
-        lanes.store(target + column + v * kLanes, finish(totals[v], found, mean));
-      }
-    };
-    for_each_strip<kStripVectors>(0, width, strip);
+    Index done = 0;
+    do {
+      const Index count = std::min(at_once, length - done);
+      const Index next = std::min(done + count, (rows - row) * length - count);
+      const Index divisor = done + count < length ? 1 : divisor_of(list, length, mean);
+      run_pass<kMax, kWeighted>({list.from(done), count, list.rows + next, done == 0, divisor},
+                                target, width);
+      done += count;
+    } while (done < length);
   }
 }
 
 template <bool kMax>
 void reduce_strided(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
   for (Index row = 0; row < rows; ++row, list = list.from(length)) {
+    const Index divisor = divisor_of(list, length, mean);
     for (Index column = 0; column < width; ++column) {
       float total = kStart<kMax>;
-      Index found = 0;
       for (Index i = 0; i < length; ++i) {
         if (!list.rows[i]) continue;
         const float weight = list.weights ? list.weights[i] : 1;
         total = accumulate<kMax>(total, list.rows[i][column * list.strides[i]] * weight);
-        ++found;
       }
       static_cast<float*>(out.data)[row * out.row_stride + column * out.column_stride] =
-          finish(total, found, mean);
+          finish(total, divisor);
     }
   }
 }

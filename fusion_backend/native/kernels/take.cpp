@@ -83,10 +83,20 @@ class Take : public Step {
     while (patch.row < end) {
       const Index count = std::min(kBlock, end - patch.row);
       if (!find_distances(frame, patch, true, count, distances)) return false;
-      for (Index i = 0; i < count; ++i, ++patch.row) {
-        copy_tile(nest_.tile(kSource, patch, frame.data(source_) + distances[i] * size, size),
-                  nest_.tile(kOut, patch, frame.data(out_), size), 1, patch.columns, size);
+      const Tile from = nest_.tile(kSource, patch, frame.data(source_), size);
+      const Tile to = nest_.tile(kOut, patch, frame.data(out_), size);
+      for (Index i = 0; i < count; ++i) {
+        std::byte* row =
+            static_cast<std::byte*>(from.data) + (i * from.row_stride + distances[i]) * size;
+        std::byte* target = static_cast<std::byte*>(to.data) + i * to.row_stride * size;
+        if (from.column_stride == 1 && to.column_stride == 1) {
+          std::memmove(target, row, patch.columns * size);
+        } else {
+          copy_tile({row, 0, from.column_stride}, {target, 0, to.column_stride}, 1, patch.columns,
+                    size);
+        }
       }
+      patch.row += count;
     }
     return true;
   }

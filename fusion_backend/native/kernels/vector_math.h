@@ -102,6 +102,23 @@ FUSION_INLINE Vec log1p(Vec x) {
   return (sum == 1) | (x == kInfinity) ? x : value;
 }
 
+// sin x, or else cos x, for |x| up to kSineLimit.
+constexpr float kSineLimit = 1e5f;
+template <bool kCosine>
+FUSION_INLINE Vec sine(Vec x) {
+  using Wide = double __attribute__((vector_size(kLanes * sizeof(double))));
+  // x = r + quarters * pi / 2, worked out in doubles, since r may be tiny beside x.
+  const Vec rounded = x * 0.636619772f + detail::kRounder;
+  const Wide quarters = __builtin_convertvector(rounded - detail::kRounder, Wide);
+  const Wide wide = __builtin_convertvector(x, Wide) - quarters * 0x1.921fb544p0;
+  const Vec r = __builtin_convertvector(wide - quarters * 6.077100506506192e-11, Vec);
+  const Vec square = r * r;
+  const Vec odd = r * polynomial(square, 1.f, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880);
+  const Vec even = polynomial(square, 1.f, -1.f / 2, 1.f / 24, -1.f / 720, 1.f / 40320);
+  const BitsVec quadrant = BitsVec(rounded) + unsigned{kCosine};
+  return Vec(BitsVec((quadrant & 1) == 0 ? odd : even) ^ (quadrant >> 1 << 31));
+}
+
 FUSION_INLINE Vec tanh(Vec x) {
   const Vec e = expm1_nonpositive(-2 * abs(x));
   return copy_sign(e / (e + 2), x);
