@@ -140,7 +140,7 @@ class FusedModel:
         return outputs
 
     def _complain(self) -> None:
-        """About whatever runs in torch: with an error under `strict`, else only if it is a surprise."""
+        """Of what runs in torch: with an error under `strict`, else only if it is a surprise."""
         torch_ops = self._program.torch_ops
         if self._machine.options.strict and torch_ops:
             listed = "".join(f"\n  {entry}" for entry in torch_ops)

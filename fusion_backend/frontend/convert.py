@@ -9,20 +9,18 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from fusion_backend.calling.shapes import Limits, TensorSpec
-from fusion_backend.calling.tensors import dtype_name
-from fusion_backend.decline import Decline, require
+from fusion_backend.decline import Decline
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend import mutation
 from fusion_backend.frontend.arrays import to_array, to_tensor
-from fusion_backend.frontend.aten import CONVERTERS, Type
 from fusion_backend.frontend.evaluate import Input
+from fusion_backend.frontend.operators import Call, keep_in_torch, nodes_in, translate
 from fusion_backend.frontend.sizes import SYMBOLIC, Sizes
 from fusion_backend.frontend.snapshot import Snapshot
 from fusion_backend.graph import Array, Dim, Graph, Node, dtypes
-from fusion_backend.graph.build import apply, constant, placeholder, reshape
+from fusion_backend.graph.build import apply, constant, placeholder
 
 _NO_EFFECT = {
     "aten._assert_tensor_metadata.default",
@@ -71,7 +69,8 @@ class _Converter:
         self._sizes = Sizes(program, [node.meta["val"] for node in tensors])
         self._inputs: dict[str, Node] = {}  # by what an output that updates one calls it
         for node, name in zip(tensors, names, strict=True):
-            self._inputs[node.name] = self._values[node] = placeholder(name, *self._type(node))
+            self._values[node] = placeholder(name, *self._sizes.type_of(node.meta["val"]))
+            self._inputs[node.name] = self._values[node]
         self._specs = tuple(TensorSpec(x.name, x.dtype, x.shape) for x in self._inputs.values())
 
     def run(self, guard_paths: Sequence[str]) -> Converted:
@@ -146,22 +145,14 @@ class _Converter:
             return {key: self._read(item) for key, item in argument.items()}
         return argument
 
-    def _type(self, node: fx.Node) -> Type:
-        return self._type_of(node.meta.get("val"))
-
-    def _type_of(self, value: Any) -> Type:
-        if isinstance(value, torch.Tensor):
-            return Type(dtype_name(value), self._sizes.shape(value))
-        return Type(dtypes.TUPLE if isinstance(value, list | tuple) else dtypes.SCALAR, ())
-
     def _convert(self, node: fx.Node) -> Any:
         value, target = node.meta.get("val"), node.target
-        args, kwargs = self._read(node.args), self._read(node.kwargs)
         if isinstance(value, (*SYMBOLIC, int, float)) and self._sizes.is_known(value):
             return self._sizes.number(value)
+        args = self._read(node.args)
         if target is operator.getitem:
             if isinstance(args[0], Node):
-                return self._type(node).emit("getitem", args[0], index=args[1])
+                return self._sizes.type_of(value).emit("getitem", args[0], index=args[1])
             return args[0][args[1]]
         if str(target) in _NO_EFFECT:
             return None
@@ -171,73 +162,14 @@ class _Converter:
         if target is mutation.RENORM:
             return self._clip_rows(mutation.renormed_table(node), *args[2:])
 
-        in_place = mutation.mutates(target)
-        if in_place:
-            target = mutation.functional_twin(target)
+        call = Call(node, args, self._read(node.kwargs))
         try:
-            return self._lower(node, target, args, kwargs, in_place)
+            return translate(call, self._sizes)
         except (Decline, OverflowError) as reason:
-            return self._keep_in_torch(node, target, args, kwargs, in_place, str(reason))
-
-    def _lower(self, node: fx.Node, target: Any, args: Any, kwargs: Any, in_place: bool) -> Any:
-        require(str(target) in CONVERTERS, "we have no such op")
-        value = node.meta["val"]
-        out = (
-            list(map(self._type_of, value)) if isinstance(value, list | tuple) else self._type(node)
-        )
-        reads = _nodes_in((args, kwargs))
-        require(
-            all(x.dtype != dtypes.SCALAR for x in reads), "it takes a number that depends on data"
-        )
-        known = {size for x in reads for size in x.shape}
-        first = out[0] if isinstance(out, list) and out else out
-        for part in out if isinstance(out, list) and "bag" not in str(target) else [first]:
-            require(self._sizes.from_data(part.shape) <= known, "its shape depends on data")
-        tensors = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
-        layouts = {x.layout for x in tensors if isinstance(x, torch.Tensor)}
-        require(layouts == {torch.strided}, "it works on a sparse tensor")
-        # In place, torch computes in the wider type and then narrows.
-        widens = in_place and any(x.dtype not in (first.dtype, "bool") and x.shape for x in reads)  # type: ignore[union-attr]
-        require(not widens or "copy" in str(target), "it mixes dtypes in place")
-
-        positional, keywords = _by_schema(target, args, kwargs)
-        result = CONVERTERS[str(target)](out, *positional, **keywords)
-        if isinstance(out, Type):
-            return reshape(result, out.shape)  # the same sizes, in export's own spelling
-        wanted = [
-            user.args[1] for user in node.users if user.target is operator.getitem and user.users
-        ]
-        require(all(result[index] for index in wanted), "its indices or statistics are used")  # type: ignore[index]
-        return result
-
-    def _keep_in_torch(
-        self, node: fx.Node, target: Any, args: Any, kwargs: Any, in_place: bool, reason: str
-    ) -> Node:
-        inputs = _nodes_in((args, kwargs))
-        places = {source: Input(index) for index, source in enumerate(inputs)}
-        args, kwargs = pytree.tree_map_only(Node, places.__getitem__, (args, kwargs))
-        attrs = {"args": args, "kwargs": kwargs, "reason": reason}
-        is_operator = isinstance(target, torch._ops.OpOverload)
-        is_effect = is_operator and not target._schema.returns
-        is_random = is_operator and torch.Tag.nondeterministic_seeded in target.tags
-        is_foreign = not str(_op_name(target)).startswith(("aten.", "operator.", "math.", "torch."))
-        if is_effect or is_random or is_foreign:
-            attrs["impure"] = True
-        if str(target) == "aten.as_strided.default":
-            source = node.all_input_nodes[0].meta["val"]
-            if not source.is_contiguous():
-                raise CaptureError("as_strided reads a tensor that is not contiguous: make it so")
-
-        out = self._type(node)
-        if in_place:  # the twin may compute in a wider type than the tensor that was changed
-            result = Node(_op_name(target), tuple(inputs), attrs, *out)
-            narrow = {"args": (Input(0), node.meta["val"].dtype), "kwargs": {}, "reason": reason}
-            return Node("aten.to.dtype", (result,), narrow, *out) if len(inputs) > 1 else result
-        result = Node(_op_name(target), tuple(inputs), attrs, *out)
-        # A random number that nothing reads still moves the generator on.
-        if is_effect or (is_random and not node.users):
-            self._effects.append(result)
-        return result
+            kept = keep_in_torch(call, self._sizes, str(reason))
+        if call.has_effect and not node.users:
+            self._effects.append(kept)
+        return kept
 
     def _clip_rows(self, table: fx.Node, max_norm: float, order: float) -> None:
         weight = self._values[table]
@@ -251,36 +183,11 @@ class _Converter:
         """Give the nodes that `origin` became the path of the module that it ran in."""
         path, _ = next(reversed(origin.meta.get("nn_module_stack", {}).values()), ("", None))
         path = f"{path}.".removeprefix(self._prefix).removesuffix(".")
-        pending = _nodes_in(value)
+        pending = nodes_in(value)
         while pending:
             if (node := pending.pop()) not in self._paths:
                 self._paths[node] = path
                 pending += node.inputs
-
-
-def _nodes_in(value: Any) -> list[Node]:
-    if isinstance(value, Node):
-        return [value]
-    return list(dict.fromkeys(x for x in pytree.tree_leaves(value) if isinstance(x, Node)))
-
-
-def _by_schema(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    positional, keywords = list(args), {}
-    for parameter in target._schema.arguments[len(args) :]:
-        value = kwargs.get(parameter.name, parameter.default_value)
-        if parameter.kwarg_only:
-            keywords[parameter.name] = value
-        else:
-            positional.append(value)
-    return positional, keywords
-
-
-def _op_name(target: Any) -> str:
-    if isinstance(target, torch._ops.OpOverload):
-        return str(target)
-    if isinstance(target, torch._ops.HigherOrderOperator):
-        return f"higher_order.{target.name()}"
-    return f"{target.__module__.lstrip('_')}.{target.__name__}"
 
 
 def _as_tensor(value: Any) -> Node:

@@ -214,8 +214,8 @@ _OPS: Mapping[str, Callable[..., Any]] = {
         x, kernel, count_include_pad=count_padding, **attrs
     ),
     "batch_norm": functional.batch_norm,
-    "layer_norm": lambda x, *affine, rank, eps: functional.layer_norm(
-        x, x.shape[-rank:], *affine, eps=eps
+    "layer_norm": lambda x, weight=None, bias=None, *, rank, eps: functional.layer_norm(
+        x, x.shape[-rank:], weight, bias, eps
     ),
     "rms_norm": lambda x, weight=None, *, rank, eps: functional.rms_norm(
         x, x.shape[-rank:], weight, eps

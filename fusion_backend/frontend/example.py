@@ -164,7 +164,7 @@ class Example:
 
         found = []
         for name, path, tensor in zip(self.names, self._paths, self.tensors, strict=True):
-            spec = dynamic_shapes
+            spec: Any = dynamic_shapes
             try:
                 for key in path:
                     spec = spec.get(key) if isinstance(spec, Mapping) else spec and spec[key]

@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.printers import PythonPrinter
 
 from fusion_backend.calling.shapes import Range
+from fusion_backend.calling.tensors import dtype_name
 from fusion_backend.errors import CaptureError
-from fusion_backend.graph import Dim, Shape
+from fusion_backend.frontend.aten import Type
+from fusion_backend.graph import Dim, Shape, dtypes
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -21,7 +23,7 @@ _SPELLINGS = {"torch.sym_float": "float", "torch._sym_": "", "math.": ""}
 class Sizes:
     """Names the inputs' free dimensions d0, d1..., and sizes that depend on data u0, u1..."""
 
-    def __init__(self, program: ExportedProgram, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, program: ExportedProgram, inputs: Sequence[Any]) -> None:
         self._program = program
         self._values: dict[Any, Any] = {}  # each of export's symbols, in terms of ours
         self._renamed: dict[Any, Dim] = {}
@@ -75,8 +77,11 @@ class Sizes:
             return self._from_data.setdefault(expression, Dim(f"u{len(self._from_data)}"))
         return self._dim(expression)
 
-    def shape(self, tensor: torch.Tensor) -> Shape:
-        return tuple(map(self.number, tensor.shape))
+    def type_of(self, value: Any) -> Type:
+        """The dtype and shape of a value that export noted."""
+        if isinstance(value, torch.Tensor):
+            return Type(dtype_name(value), tuple(map(self.number, value.shape)))
+        return Type(dtypes.TUPLE if isinstance(value, list | tuple) else dtypes.SCALAR, ())
 
     def from_data(self, shape: Shape) -> set[Dim]:
         return {dim for dim in self._from_data.values() if dim in shape}

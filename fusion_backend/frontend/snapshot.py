@@ -42,7 +42,7 @@ class Snapshot:
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:
         """Undo what running the model does to it: to its attributes, and to its tensors."""
-        tables = [t for m in self._modules for t in (vars(m), m._parameters, m._buffers)]
+        tables: list[Any] = [t for m in self._modules for t in (vars(m), m._parameters, m._buffers)]
         contents = [dict(table) for table in tables]
         versions = [(tensor, node, _version(tensor)) for tensor, node in self._copies.values()]
         try:

@@ -123,6 +123,6 @@ def _why_not_exported(error: Exception) -> str:
     if "DataDependent" in type(error).__name__:
         message += (
             "\nThe model branches on the values in a tensor. Write that branch with torch.where "
-            'or torch.cond, or use torch.compile(model, backend="fusion"), which splits the model there.'
+            'or torch.cond, or use torch.compile(model, backend="fusion"), which splits it there.'
         )
     return message

@@ -33,10 +33,10 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
     squeezed = set()
     for output, value in _pair(trace.interface.result, expected):
         ours = output.build(outputs)
-        if isinstance(value, torch.Tensor) and ours.shape != value.shape and trace.squeezes_all:
-            if 1 not in trace.graph.outputs[output.index].shape:
-                squeezed.add(output)
-                ours = ours.squeeze()
+        may_squeeze = trace.squeezes_all and 1 not in trace.graph.outputs[output.index].shape
+        if may_squeeze and isinstance(value, torch.Tensor) and ours.shape != value.shape:
+            squeezed.add(output)
+            ours = ours.squeeze()
         if not _close(torch.as_tensor(ours), torch.as_tensor(value)):
             raise Mismatch("the model takes another path, or gives another answer")
     if not squeezed:
