@@ -73,7 +73,8 @@ def evaluate_constant(node: Node) -> Array | list[Array] | None:
 def find_torch_op(name: str) -> Any:
     """An operator such as `aten.sort.default`, or a function on numbers such as `operator.add`."""
     space, *path = name.split(".")
-    root = importlib.import_module(space) if space in ("operator", "math", "torch") else torch.ops
+    is_python = space in ("operator", "math", "torch")
+    root = importlib.import_module(space) if is_python else getattr(torch.ops, space)
     return functools.reduce(getattr, path, root)
 
 

@@ -18,6 +18,15 @@ from fusion_backend.graph import Dim, Shape, dtypes
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _SPELLINGS = {"torch.sym_float": "float", "torch._sym_": "", "math.": ""}
+_STRIDE_HELPERS = re.compile(
+    r"/torch/.* in (\w*(contiguous|strides|view_helper_core)\w*|ge|should_swap)>"
+)
+
+
+def _is_about_layout(guard: Any, asked_in: str) -> bool:
+    """Torch asks about sizes to work out strides too, and the answers are nothing to us."""
+    is_zero_or_one = isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)
+    return bool(_STRIDE_HELPERS.search(asked_in)) or (is_zero_or_one and "/torch/" in asked_in)
 
 
 class Sizes:
@@ -106,11 +115,7 @@ class Sizes:
         for guard in self._environment.guards if self._environment else ():
             assert self._environment is not None
             expression = self._environment.replace(guard.expr)
-            # Torch asks whether a size is 0 or 1 to pick a layout, which is nothing to us.
-            by_torch = "/torch/" in str(guard.sloc.framework_loc)
-            is_about_layout = (
-                by_torch and isinstance(expression, sympy.Ne) and expression.rhs in (0, 1)
-            )
+            is_about_layout = _is_about_layout(expression, str(guard.sloc.framework_loc))
             if expression.free_symbols and self._is_known(expression) and not is_about_layout:
                 yield self._dim(expression)
 

@@ -58,7 +58,7 @@ def apply(
     row, present = OPS[op], tuple(node for node in inputs if node is not None)
     if set(attrs) != set(row.attrs):
         raise ValueError(f"{op} takes the attributes {list(row.attrs)}, not {list(attrs)}")
-    if None in inputs[: len(present)] or len(present) > len(row.inputs or present):
+    if None in inputs[: len(present)] or not row.takes(len(present)):
         raise ValueError(f"{op} takes the inputs {list(row.inputs)}, with no gap")
     if shape is None:
         shapes = [node.shape for node in present]

@@ -2,7 +2,7 @@
 
 An op that is not here is a fused node's, or else torch's, and then has a dot in its name. Axes are
 never negative, and the operands of an elementwise op have one dtype. A result's shape is the node's
-own, so `reshape` and `expand` need no attribute. Inputs that may be absent come last.
+own, so `reshape` and `expand` need no attribute. An input with a `?` may be absent.
 """
 
 from dataclasses import dataclass
@@ -16,10 +16,16 @@ class Op:
     kind: Kind
     inputs: tuple[str, ...]  # empty where any number may come
     attrs: tuple[str, ...]
+    required: int  # how many of the inputs
+
+    def takes(self, count: int) -> bool:
+        return self.required <= count <= (len(self.inputs) or count)
 
 
 def _ops(kind: Kind, names: str, inputs: str = "input", attrs: str = "") -> dict[str, Op]:
-    return dict.fromkeys(names.split(), Op(kind, tuple(inputs.split()), tuple(attrs.split())))
+    named = tuple(inputs.replace("?", "").split())
+    row = Op(kind, named, tuple(attrs.split()), len(named) - inputs.count("?"))
+    return dict.fromkeys(names.split(), row)
 
 
 OPS: dict[str, Op] = {
@@ -52,32 +58,32 @@ OPS: dict[str, Op] = {
     **_ops("other", "index", "", "axes wrap"),
     **_ops("other", "embedding", "weight indices"),
     # Bags lie along the last axis of `indices`. `skip` is an id to leave out, or None.
-    **_ops("other", "embedding_bag", "weight indices scales", "mode skip"),
+    **_ops("other", "embedding_bag", "weight indices scales?", "mode skip"),
     # Bags start at `offsets`. With `closed`, the last offset is the end of the last bag.
-    **_ops("other", "ragged_embedding_bag", "weight indices offsets scales", "mode skip closed"),
-    **_ops("other", "linear", "input weight bias"),
+    **_ops("other", "ragged_embedding_bag", "weight indices offsets scales?", "mode skip closed"),
+    **_ops("other", "linear", "input weight bias?"),
     **_ops("other", "matmul", "input other"),
-    **_ops("other", "conv", "input weight bias", "stride before after dilation groups"),
+    **_ops("other", "conv", "input weight bias?", "stride before after dilation groups"),
     **_ops(
         "other",
         "conv_transpose",
-        "input weight bias",
+        "input weight bias?",
         "stride padding output_padding dilation groups",
     ),
     **_ops("other", "max_pool", attrs="kernel stride padding dilation ceil_mode"),
     **_ops("other", "avg_pool", attrs="kernel stride padding ceil_mode count_padding"),
     **_ops("other", "adaptive_max_pool adaptive_avg_pool", attrs="rank"),
-    **_ops("other", "batch_norm", "input mean variance weight bias", "eps"),
-    **_ops("other", "layer_norm", "input weight bias", "rank eps"),  # over the last `rank` axes
-    **_ops("other", "rms_norm", "input weight", "rank eps"),
-    **_ops("other", "group_norm", "input weight bias", "groups eps"),
+    **_ops("other", "batch_norm", "input mean variance weight? bias?", "eps"),
+    **_ops("other", "layer_norm", "input weight? bias?", "rank eps"),  # over the last `rank` axes
+    **_ops("other", "rms_norm", "input weight?", "rank eps"),
+    **_ops("other", "group_norm", "input weight? bias?", "groups eps"),
     # softmax(masked(scale * query @ key.T)) @ value. The masks apply in order: a float one is
     # added, and where a boolean one is False the score becomes `fill`. A row of nothing but -inf
     # gives 0 with `masked_rows_zero`, and else NaN.
     **_ops(
         "other",
         "attention",
-        "query key value mask second_mask",
+        "query key value mask? second_mask?",
         "scale causal fill masked_rows_zero",
     ),
 }

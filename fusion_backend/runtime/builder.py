@@ -16,8 +16,7 @@ from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import Reshaped, ShapeError, View, dense_strides
 
-# Elements of memory-bound work for each thread. Waking one costs about as much as this takes.
-_GRAIN = 16_384
+_WORTH_A_FORK = 32_768  # elements of memory-bound work; less is done before other threads wake
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,11 @@ class PlanBuilder:
         return node in self._values
 
     def threads(self, elements: int) -> int:
-        """How many threads a pass over so many elements pays for."""
-        return max(1, min(self.machine.threads, elements // _GRAIN))
+        """One thread or all, for a pass over so many elements.
+
+        Never a count in between: GNU OpenMP ends the threads that a team leaves out.
+        """
+        return self.machine.threads if elements >= _WORTH_A_FORK else 1
 
     def can_overwrite(self, node: Node) -> bool:
         """Whether `node` is a dense temporary that the unit reads in no other way, and last."""

@@ -42,7 +42,8 @@ class _Partitioner:
         if seed not in self._free:
             return
         selector = self._pattern.create_selector()
-        selector.graph, selector._reasons = self._graph, self._reasons
+        reasons: dict[Node, str] = {}
+        selector.graph, selector._reasons = self._graph, reasons
         barred: set[Node] = set()
         try:
             while selector.select(seed):
@@ -55,14 +56,16 @@ class _Partitioner:
                 if contraction.fits(kept):
                     self._accept(seed, contraction.sort(kept))
                     contraction.merge()
-                    return
+                    reasons = {node: why for node, why in reasons.items() if node not in kept}
+                    break
                 exits, entries = contraction.detours(kept)
                 for node in (exits if seed in entries else entries) - {seed} or entries - {seed}:
                     barred.add(node)
-                    self._reasons[node] = f"fusing it with {seed.name} would make a cycle"
+                    reasons[node] = f"fusing it with {seed.name} would make a cycle"
                 selector.reset()
         except Decline as reason:
-            self._reasons[seed] = str(reason)
+            reasons[seed] = str(reason)
+        self._reasons |= reasons
 
     def _grow(self, selector: SubgraphSelector, seed: Node, barred: set[Node]) -> set[Node]:
         members, pending = {seed}, deque([seed])
@@ -75,7 +78,7 @@ class _Partitioner:
                     members.add(other)
                     pending.append(other)
             except Decline as reason:
-                self._reasons[other] = str(reason)
+                selector.decline(other, str(reason))
 
         while pending:
             node = pending.popleft()
@@ -122,7 +125,7 @@ class _Partitioner:
         return [
             Declined(node.name, self._pattern.name, self._reasons[node])
             for node in self._graph.nodes
-            if node in self._reasons and node in self._free
+            if node in self._reasons
         ]
 
     def rewrite(self) -> Graph:
