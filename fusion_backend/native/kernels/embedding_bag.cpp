@@ -22,12 +22,10 @@ class EmbeddingBag : public Step {
                int threads)
       : Step(kernel_name("embedding_bag"), threads),
         term_{reads(term.table), reads(term.ids), {}, reads(term.weights), term.skip},
-        find_rows_(row_finder(term)),
+        finder_(term),
         starts_(reads(starts)),
         out_(writes(out)),
         reduction_(reduction) {
-    out.expect("out", DType::float32, 2);
-    check_term(term, {id_count(), 1, out.shape[1]});
     check_row_reduction(reduction);
     starts.expect_rank("starts", 1);
     require(starts.shape[0] >= bags(), "each bag needs a start");
@@ -49,7 +47,7 @@ class EmbeddingBag : public Step {
       for (Index bag = begin; bag < end; ++bag) {
         if (listed < starts[bag + 1]) {
           const Cells cells{listed, 0, std::min(starts[bag + 1] + kAhead, starts[end]) - listed};
-          if (!find_rows_(frame, term_, cells, 0, list.from(listed), 1)) return failed.store(true);
+          if (!finder_.list_rows(frame, cells, 0, list.from(listed), 1)) return failed.store(true);
           listed += cells.count;
         }
         const Tile target{frame.data<float>(out_) + bag * out_.strides[0], 0, out_.strides[1]};
@@ -79,7 +77,7 @@ class EmbeddingBag : public Step {
   }
 
   Term term_;
-  RowFinder find_rows_;
+  RowFinder finder_;
   Operand starts_, out_;
   Reduction reduction_;
 };
@@ -91,6 +89,8 @@ StepPtr embedding_bag(const Operand& table, const Operand& ids, const Operand& s
                       Reduction reduction, const Operand& out, int threads) {
   Term term{table, as_cells(ids, "ids"), {}, {}, skip};
   if (weights) term.weights = as_cells(*weights, "weights");
+  out.expect("out", DType::float32, 2);
+  check_term(term, {ids.shape[0], 1, out.shape[1]});
   return std::make_unique<EmbeddingBag>(term, starts, reduction, out, threads);
 }
 

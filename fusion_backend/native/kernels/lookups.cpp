@@ -47,11 +47,14 @@ class Lookups : public Step {
   }
 
  private:
-  struct Lookup : Field {
-    std::vector<RowFinder> finders;  // by term
-    Index length;                    // the rows that one cell reduces
-    Index block;                     // the cells whose rows are listed at once
-    bool weighted, strided;
+  struct Lookup {
+    Grid<float> out;
+    Index cells, columns, width;
+    Reduction reduction;
+    std::vector<RowFinder> finders = {};  // by term
+    Index length = 0;                     // the rows that one cell reduces
+    Index block = 0;                      // the cells whose rows are listed at once
+    bool weighted = false, strided;
   };
   struct Dense {
     Operand from, to;
@@ -62,11 +65,18 @@ class Lookups : public Step {
   void add_field(const Field& field) {
     writes(field.out).expect("a field's destination", DType::float32, 3);
     check_row_reduction(field.reduction);
-    Lookup lookup{field, {}, 0, 0, false, !field.out.is_dense(2)};
+    const Dims& shape = field.out.shape;
+    Lookup lookup{.out = Grid<float>(field.out),
+                  .cells = shape[0] * shape[1],
+                  .columns = shape[1],
+                  .width = shape[2],
+                  .reduction = field.reduction,
+                  .strided = !field.out.is_dense(2)};
     for (const Term& term : field.terms) {
       check_term(term, field.out.shape);
       reads(term.table), reads(term.ids), reads(term.offsets), reads(term.weights);
-      lookup.finders.push_back(row_finder(term));
+      lookup.finders.emplace_back(term);
+      terms_.push_back(term);
       lookup.length += term.ids.shape[2];
       require(lookup.length <= kMaxCount, "a field reduces too many rows");
       lookup.weighted |= term.weights.has_value();
@@ -108,7 +118,7 @@ class Lookups : public Step {
   bool look_up_slice(const Frame& frame, const Lookup& lookup, Index slice,
                      std::byte* scratch) const {
     constexpr Index kStrip = 64;
-    const Index cells = lookup.out.shape[0] * lookup.out.shape[1], width = lookup.out.shape[2];
+    const Index cells = lookup.cells, width = lookup.width;
     // A few wide cells are shared more evenly by their columns.
     if (width >= kStrip * slices_ && cells < 4 * slices_ && cells % slices_ != 0) {
       const auto [begin, end] = share(ceil_div(width, kStrip), slice);
@@ -121,21 +131,21 @@ class Lookups : public Step {
 
   static bool look_up(const Frame& frame, const Lookup& lookup, Index begin, Index end,
                       Index first_column, Index end_column, std::byte* scratch) {
-    const Index columns = lookup.out.shape[1];
-    const Dims& strides = lookup.out.strides;
+    const Index columns = lookup.columns;
+    const Index* strides = lookup.out.strides;
     const RowList list =
         RowList::in(scratch, lookup.block * lookup.length, lookup.weighted, lookup.strided);
-    float* const out = frame.data<float>(lookup.out) + first_column * strides[2];
+    float* const out = lookup.out.data(frame) + first_column * strides[2];
     for (Index cell = begin; cell < end; cell += lookup.block) {
       const Index count = std::min(lookup.block, end - cell);
       const Cells cells =
           columns == 1 ? Cells{cell, 0, count} : Cells{cell / columns, cell % columns, count};
       Index entry = 0;
-      for (size_t i = 0; i < lookup.terms.size(); entry += lookup.terms[i++].ids.shape[2]) {
-        if (!lookup.finders[i](frame, lookup.terms[i], cells, first_column, list.from(entry),
-                               lookup.length)) {
+      for (const RowFinder& finder : lookup.finders) {
+        if (!finder.list_rows(frame, cells, first_column, list.from(entry), lookup.length)) {
           return false;
         }
+        entry += finder.length();
       }
       // Cells lie evenly apart all through the block if there is one column, else within each row.
       for (Index done = 0, row = cells.row, column = cells.column; done < count; ++row) {
@@ -155,15 +165,14 @@ class Lookups : public Step {
     std::optional<BadId> first;
     Index rows = kMaxCount;
     int source = 0;
-    for (const Lookup& lookup : lookups_) {
-      for (const Term& term : lookup.terms) {
-        if (const auto bad = find_bad_id(frame, term, source++, rows)) first = bad;
-      }
+    for (const Term& term : terms_) {
+      if (const auto bad = find_bad_id(frame, term, source++, rows)) first = bad;
     }
     return first;
   }
 
   std::vector<Lookup> lookups_;
+  std::vector<Term> terms_;  // of all fields, for reporting an id
   std::vector<Dense> dense_;
   Index slices_;
 };

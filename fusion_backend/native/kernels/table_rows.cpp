@@ -11,8 +11,8 @@ constexpr int kStripVectors = 8;
 
 // Calls visit(entry, row, column, position) for each id of the cells, until it returns false.
 template <class Visit>
-FUSION_INLINE bool for_each_id(const Operand& ids, Cells cells, Index pitch, const Visit& visit) {
-  const Index columns = ids.shape[1], length = ids.shape[2];
+FUSION_INLINE bool for_each_id(Index columns, Index length, Cells cells, Index pitch,
+                               const Visit& visit) {
   if (columns == 1 && length == 1) {
     for (Index cell = 0; cell < cells.count; ++cell) {
       if (!visit(cell * pitch, cells.row + cell, 0, 0)) return false;
@@ -26,58 +26,6 @@ FUSION_INLINE bool for_each_id(const Operand& ids, Cells cells, Index pitch, con
     if (++cells.column == columns) cells = {cells.row + 1, 0, cells.count};
   }
   return true;
-}
-
-// Copies of what a loop reads, which the compiler can then keep in registers across its stores.
-template <class T>
-struct Grid {
-  const T* data;
-  Index row_stride, column_stride, position_stride;
-  T at(Index row, Index column, Index position) const {
-    return data[row * row_stride + column * column_stride + position * position_stride];
-  }
-};
-
-template <class T>
-Grid<T> grid_of(const Frame& frame, const Operand& operand) {
-  const Dims& strides = operand.strides;
-  return {frame.data<T>(operand), operand.rank() == 3 ? strides[0] : 0, strides.end()[-2],
-          strides.back()};
-}
-
-void list_weights_and_strides(const Frame& frame, const Term& term, Cells cells, RowList list,
-                              Index pitch) {
-  static constexpr float kOne = 1;
-  const auto weights =
-      term.weights ? grid_of<float>(frame, *term.weights) : Grid<float>{&kOne, 0, 0, 0};
-  for_each_id(term.ids, cells, pitch, [&](Index entry, Index row, Index column, Index l) {
-    if (list.weights) list.weights[entry] = weights.at(row, column, l);
-    if (list.strides) list.strides[entry] = term.table.strides[1];
-    return true;
-  });
-}
-
-template <class Id>
-bool find_rows(const Frame& frame, const Term& term, Cells cells, Index first_column, RowList list,
-               Index pitch) {
-  static constexpr Index kZero = 0;
-  const Grid<Id> ids = grid_of<Id>(frame, term.ids);
-  const auto offsets =
-      term.offsets ? grid_of<Index>(frame, *term.offsets) : Grid<Index>{&kZero, 0, 0, 0};
-  const float* table = frame.data<float>(term.table) + first_column * term.table.strides[1];
-  const Index size = term.table.shape[0], stride = term.table.strides[0];
-  const Index skip = term.skip.value_or(-1);
-  const Index ahead = std::clamp<Index>(term.table.shape[1] - 1, 0, kLineFloats);
-  if (list.weights || list.strides) list_weights_and_strides(frame, term, cells, list, pitch);
-  return for_each_id(term.ids, cells, pitch, [=](Index entry, Index row, Index column, Index l) {
-    const Index id = to_id(ids.at(row, column, l), offsets.at(0, column, l));
-    if (!is_inside(id, size)) return false;
-    const float* found = table + id * stride;
-    __builtin_prefetch(found);
-    __builtin_prefetch(found + ahead);
-    list.rows[entry] = id == skip ? nullptr : found;
-    return true;
-  });
 }
 
 template <bool kMax, class T>
@@ -215,8 +163,48 @@ void check_row_reduction(Reduction reduction) {
   require(reduction <= Reduction::max, "rows are reduced by sum, mean or max");
 }
 
-RowFinder row_finder(const Term& term) {
-  return with_type(term.ids.dtype, []<class Id>(Id) -> RowFinder { return find_rows<Id>; });
+RowFinder::RowFinder(const Term& term)
+    : list_rows_(
+          with_type(term.ids.dtype, []<class Id>(Id) { return &RowFinder::list_rows_of<Id>; })),
+      columns_(term.ids.shape[1]),
+      length_(term.ids.shape[2]),
+      table_rows_(term.table.shape[0]),
+      skip_(term.skip.value_or(-1)),
+      prefetch_ahead_(std::clamp<Index>(term.table.shape[1] - 1, 0, kLineFloats)),
+      table_(term.table),
+      ids_(term.ids),
+      offsets_(term.offsets),
+      weights_(term.weights) {}
+
+template <class Id>
+bool RowFinder::list_rows_of(const Frame& frame, Cells cells, Index first_column,
+                             const float** rows, Index pitch) const {
+  static constexpr Index kZero = 0;
+  const Id* ids = ids_.data<Id>(frame);
+  const Index* offsets = offsets_.data(frame, &kZero);
+  const float* table = table_.data(frame) + table_.at(0, 0, first_column);
+  // With a copy of this, the compiler can keep it in registers across the loop's stores.
+  const auto list_row = [=, *this](Index entry, Index row, Index column, Index l) {
+    const Index id = to_id(ids[ids_.at(row, column, l)], offsets[offsets_.at(0, column, l)]);
+    if (!is_inside(id, table_rows_)) return false;
+    const float* found = table + table_.at(0, id, 0);
+    __builtin_prefetch(found);
+    __builtin_prefetch(found + prefetch_ahead_);
+    rows[entry] = id == skip_ ? nullptr : found;
+    return true;
+  };
+  return for_each_id(columns_, length_, cells, pitch, list_row);
+}
+
+void RowFinder::list_weights_and_strides(const Frame& frame, Cells cells, RowList list,
+                                         Index pitch) const {
+  static constexpr float kOne = 1;
+  const float* weights = weights_.data(frame, &kOne);
+  for_each_id(columns_, length_, cells, pitch, [&](Index entry, Index row, Index column, Index l) {
+    if (list.weights) list.weights[entry] = weights[weights_.at(row, column, l)];
+    if (list.strides) list.strides[entry] = table_.at(0, 0, 1);
+    return true;
+  });
 }
 
 void reduce_rows(Reduction reduction, RowList list, Index length, Tile out, Index rows,
@@ -237,9 +225,10 @@ std::optional<BadId> find_bad_id(const Frame& frame, const Term& term, int sourc
   const Operand& ids = term.ids;
   const Cells cells{0, 0, std::min(rows, ids.shape[0]) * ids.shape[1]};
   std::optional<BadId> bad;
-  for_each_id(ids, cells, 0, [&](Index, Index row, Index column, Index l) {
+  const Grid<Index> offsets(term.offsets);
+  for_each_id(ids.shape[1], ids.shape[2], cells, 0, [&](Index, Index row, Index column, Index l) {
     const Index position = row * ids.strides[0] + column * ids.strides[1] + l * ids.strides[2];
-    const Index offset = term.offsets ? grid_of<Index>(frame, *term.offsets).at(0, column, l) : 0;
+    const Index offset = term.offsets ? offsets.data(frame)[offsets.at(0, column, l)] : 0;
     const Number id = id_at(frame, ids, position, offset);
     if (is_between(id, 0, term.table.shape[0])) return true;
     bad = {source, ids.slot, ids.offset + position, id};
