@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 from fusion_backend.graph import dtypes
-from fusion_backend.graph.build import constant, reshape
+from fusion_backend.graph.build import constant, reshape, transpose
 from fusion_backend.graph.dims import dims_in
 from fusion_backend.graph.graph import Graph
 from fusion_backend.graph.node import Array, Node
@@ -20,7 +20,8 @@ _MAX_FOLD_GROWTH = 1 << 22  # elements; what grows by more stays a node, and is 
 def simplify(graph: Graph, evaluator: Evaluator, *, merge_common: bool) -> Graph:
     if merge_common:
         graph = merge_common_nodes(graph)
-    return number_nodes(unflatten_layers(fold_constants(graph, evaluator)))
+    graph = fold_constants(find_layers(graph), evaluator)
+    return number_nodes(unflatten_layers(graph))
 
 
 def merge_common_nodes(graph: Graph) -> Graph:
@@ -45,6 +46,36 @@ def _identity(node: Node) -> Hashable:
     return (node.dtype, node.value.tobytes()) if is_literal else node
 
 
+def find_layers(graph: Graph) -> Graph:
+    """x @ w + b is a `linear`, where w and b are constants or will fold to them.
+
+    This runs before folding, so that x @ w.T reads w itself and not a copy of it.
+    """
+    known: set[Node] = set()
+    for node in graph.nodes:
+        if all(x.is_constant or x in known for x in node.inputs) and _can_fold(node):
+            known.add(node)
+
+    def is_known(node: Node, rank: int) -> bool:
+        return len(node.shape) == rank and (node.is_constant or node in known)
+
+    def rewrite(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node.op == "matmul" and is_known(node.input("other"), 2):
+            return node.replace(op="linear", inputs=(inputs[0], transpose(inputs[1])))
+        for side in (0, 1) if node.op == "add" else ():
+            product, bias, layer = node.inputs[side], node.inputs[1 - side], inputs[side]
+            is_bare = (product.op, layer.op) == ("matmul", "linear") and _is_private(graph, product)
+            if is_bare and is_known(bias, 1) and bias.shape == layer.shape[-1:]:
+                return layer.replace(inputs=(*layer.inputs, inputs[1 - side]))
+        return None
+
+    return graph.rewrite(rewrite)
+
+
+def _is_private(graph: Graph, node: Node) -> bool:
+    return len(graph.readers(node)) == 1 and not graph.is_output(node)
+
+
 def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:
     tuples: dict[Node, Sequence[Array]] = {}
 
@@ -52,7 +83,8 @@ def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:
         node = node.replace(inputs=inputs)
         if node.op == "getitem" and inputs[0] in tuples and _is_static_tensor(node):
             return constant(tuples[inputs[0]][node.attrs["index"]], node.dtype)
-        if not _can_fold(node) or (value := evaluator(node)) is None:
+        is_ready = all(source.is_constant for source in inputs) and _can_fold(node)
+        if not is_ready or (value := evaluator(node)) is None:
             return node
         if isinstance(value, Sequence):
             tuples[node] = value
@@ -68,9 +100,8 @@ def _is_static_tensor(node: Node) -> bool:
 
 
 def _can_fold(node: Node) -> bool:
-    if not all(source.is_constant for source in node.inputs) or node.attrs.get("impure"):
-        return False
-    if not _is_static_tensor(node) or any(dims_in(node.attrs)):
+    """Whether the node is a constant if its inputs are."""
+    if node.attrs.get("impure") or not _is_static_tensor(node) or any(dims_in(node.attrs)):
         return False
     return _elements(node) - sum(map(_elements, node.inputs)) <= _MAX_FOLD_GROWTH
 
@@ -88,8 +119,8 @@ def unflatten_layers(graph: Graph) -> Graph:
     def unflatten(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         if node.op != "reshape" or (layer := inputs[0]).op != "linear":
             return None
-        rows, old_layer = layer.input("input"), node.inputs[0]
-        if rows.op != "reshape" or len(graph.readers(old_layer)) > 1 or graph.is_output(old_layer):
+        rows = layer.input("input")
+        if rows.op != "reshape" or not _is_private(graph, node.inputs[0]):
             return None
         if len(rows.shape) != 2 or len(node.shape) < 3 or node.shape[-1] != layer.shape[-1]:
             return None

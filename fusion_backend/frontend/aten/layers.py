@@ -46,17 +46,12 @@ def _matmul(out: Type, x: Node, y: Node) -> Node:
     if len(x.shape) == 1:
         row = Type(out.dtype, (*out.shape[:-1], 1, out.shape[-1]))
         return reshape(_matmul(row, reshape(x, (1, *x.shape)), y), out.shape)
-    if y.is_constant and len(y.shape) == 2:
-        return out.emit("linear", x, transpose(y))
     return out.emit("matmul", x, y)
 
 
 @converts("addmm baddbmm")
 def _addmm(out: Type, addend: Node, x: Node, y: Node, beta: Any, alpha: Any) -> Node:
-    result = _matmul(out, x, y)
-    if result.op == "linear" and (alpha, beta) == (1, 1) and addend.shape == out.shape[-1:]:
-        return out.emit("linear", *result.inputs, addend)
-    result = scaled(result, alpha, out.dtype)
+    result = scaled(_matmul(out, x, y), alpha, out.dtype)
     if beta == 0:  # which torch takes to mean that a NaN in the addend is ignored
         return result
     return out.emit("add", result, scaled(addend, beta, out.dtype))
