@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import platform
 import re
 import timeit
@@ -17,7 +16,10 @@ PACKAGES = ("fusion-backend", "onednn-cpu-gomp", "torch", "onnxruntime", "openvi
 
 
 def cores() -> int:
-    return min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
+    """The threads that this backend would take, within affinity and quota. All engines get them."""
+    from fusion_backend.runtime.cpus import thread_count  # The peers' processes never load it.
+
+    return thread_count()
 
 
 def describe() -> dict[str, Any]:

@@ -115,8 +115,7 @@ def mobilenet_v2() -> nn.Module:
 
     config = transformers.MobileNetV2Config()
     config.num_labels = 1000
-    model = transformers.AutoModelForImageClassification.from_config(config)
-    return FirstOutput(randomised(model))
+    return FirstOutput(randomised(transformers.MobileNetV2ForImageClassification(config)))
 
 
 def transformer_encoder(width: int) -> nn.Module:

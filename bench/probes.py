@@ -1,6 +1,7 @@
 """Measure the costs that the race does not show, and print them as JSON."""
 
 import argparse
+import importlib
 import json
 import statistics
 import time
@@ -55,11 +56,10 @@ def new_shape(lengths: int = 40) -> Figures:
 
 def shapes(count: int = 2000) -> Figures:
     """Resident memory over many different shapes. The encoder is narrow, to keep the run short."""
-    import transformers
-
-    config: Any = transformers.BertConfig()
+    transformers: Any = importlib.import_module("transformers")
+    config = transformers.BertConfig()
     config.update({"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2})
-    model = models.FirstOutput(transformers.AutoModel.from_config(config)).eval()
+    model = models.FirstOutput(transformers.BertModel(config)).eval()
     fast = fb.optimize(model, tokens(2, 8))
     resident = {0: round(machine.resident_mb())}
     for seen, index in enumerate(np.random.default_rng(0).permutation(count).tolist(), 1):

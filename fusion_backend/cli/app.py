@@ -1,0 +1,57 @@
+"""The commands and their flags. What needs torch is imported inside its command."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from fusion_backend.cli import info as machine_info
+from fusion_backend.cli.output import make_console
+from fusion_backend.config import SETTINGS
+from fusion_backend.errors import FusionError
+
+_HELP = {setting.name: setting.help for setting in SETTINGS}
+
+app = typer.Typer(
+    help="A oneDNN subgraph fusion backend for PyTorch inference on CPUs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def demo(
+    backend: Annotated[str | None, typer.Option(help=_HELP["backend"])] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help=_HELP["threads"])] = None,
+    full: Annotated[bool, typer.Option("--full", help="List every node of both graphs.")] = False,
+) -> None:
+    """Fuse a Wide & Deep model, and compare its answers and its speed with eager PyTorch's."""
+    from fusion_backend.cli.demo import run
+
+    run(make_console(), backend, threads, full)
+
+
+@app.command()
+def info(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Show the oneDNN library, the ISA, the threads, the backends and the variables."""
+    facts = machine_info.gather()
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    else:
+        machine_info.show(make_console(), facts)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0, with 1 for a `FusionError`, or with 2 for a mistake in the arguments."""
+    try:
+        app(arguments, prog_name="fusion-backend")
+    except FusionError as error:
+        message = Text.assemble(("error: ", "bold red"), str(error))
+        make_console(stderr=True).print(message, soft_wrap=True)
+        raise SystemExit(1) from None
