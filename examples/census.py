@@ -209,7 +209,7 @@ def auc(scores: Tensor, labels: Tensor) -> float:
 
 def latency_us(predict: Callable[[Tensor], Tensor], rows: Tensor, batch: int) -> float:
     times = []
-    for _ in range(500):
+    for _ in range(200):
         sample = rows[torch.randint(len(rows), (batch,))]
         start = time.perf_counter()
         predict(sample)

@@ -18,8 +18,8 @@ from fusion_backend.subgraph.backends import choose_backends
 
 _ID_COLUMNS, _NUMBER_COLUMNS = 26, 13
 _TABLE_ROWS, _TABLE_WIDTH = 1000, 32
-_CALLS_IN_A_ROUND = {1: 200, 16: 100, 256: 20}  # by batch size
-_ROUNDS = 5
+_BATCHES = (1, 16, 256)
+_ROUNDS, _ROUND_SECONDS, _MOST_CALLS_IN_A_ROUND = 5, 0.1, 200
 
 
 class WideDeep(nn.Module):
@@ -66,10 +66,10 @@ def run(console: Console, backend: str | None, threads: int | None, full: bool) 
     headers = ("batch", "eager (us)", "fused (us)", "speed-up", "largest difference")
     table = make_table(*(column(header, "right") for header in headers))
     with torch.no_grad():
-        for batch, calls in _CALLS_IN_A_ROUND.items():
+        for batch in _BATCHES:
             rows = _random_rows(batch)
             difference = (fast(rows) - model(rows)).abs().max()
-            eager, fused = _race([model, fast], batch, calls)
+            eager, fused = _race([model, fast], batch)
             times = (f"{eager * 1e6:,.0f}", f"{fused * 1e6:,.0f}", f"{eager / fused:.1f}x")
             table.add_row(str(batch), *times, f"{difference:.1e}")
     console.print(table)
@@ -81,16 +81,19 @@ def _random_rows(batch: int) -> Tensor:
     return torch.cat([ids, torch.randn(batch, _NUMBER_COLUMNS)], dim=1)
 
 
-def _race(models: Sequence[Callable[[Tensor], Tensor]], batch: int, calls: int) -> list[float]:
+def _race(models: Sequence[Callable[[Tensor], Tensor]], batch: int) -> list[float]:
     """Each model's median time. They take turns, so that a busy moment costs all of them alike."""
     times: list[list[float]] = [[] for _ in models]
     for _ in range(_ROUNDS):
-        pool = [_random_rows(batch) for _ in range(calls)]
+        pool = [_random_rows(batch) for _ in range(_MOST_CALLS_IN_A_ROUND)]
         for model, taken in zip(models, times, strict=True):
+            deadline = time.perf_counter() + _ROUND_SECONDS
             for rows in pool:
                 start = time.perf_counter()
                 model(rows)
                 taken.append(time.perf_counter() - start)
+                if time.perf_counter() > deadline:
+                    break
     return [statistics.median(taken) for taken in times]
 
 
@@ -109,7 +112,7 @@ def _show_graph(console: Console, title: str, symbol: fb.Symbol, full: bool) -> 
 
 def _describe(node: fb.Node) -> tuple[str, ...]:
     """A node without its name and its operands, so that those of the 26 columns share a line."""
-    result = f"{node.dtype}{list(node.shape)}"
+    result = node.dtype + (str(list(node.shape)) if node.shape else "")
     if node.subgraph is None:
         return node.op, result
     counts = node.subgraph.op_counts().items()

@@ -20,7 +20,7 @@ def run(capsys, monkeypatch):
                 monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
-    monkeypatch.setattr(demo, "_CALLS_IN_A_ROUND", {1: 1, 16: 1})
+    monkeypatch.setattr(demo, "_MOST_CALLS_IN_A_ROUND", 1)
 
     def run(*arguments):
         with pytest.raises(SystemExit) as ended:
@@ -85,10 +85,11 @@ def test_a_bad_variable_gives_one_line(run, monkeypatch, command, variable, valu
     assert message in line
 
 
-def test_a_bad_flag_is_a_usage_error(run):
-    code, _, errors = run("demo", "--threads", "[/x]")
+@pytest.mark.parametrize("arguments", [["[/x]"], ["demo", "--threads=0"], ["info", "--yaml"]])
+def test_a_bad_argument_is_a_usage_error_that_names_it(run, arguments):
+    code, _, errors = run(*arguments)
     assert code == 2
-    assert "[/x]" in errors
+    assert arguments[-1].partition("=")[0] in errors
 
 
 def test_the_demo_shows_both_graphs_on_one_page_and_agrees_with_eager(run):
@@ -100,7 +101,7 @@ def test_the_demo_shows_both_graphs_on_one_page_and_agrees_with_eager(run):
     assert "sg_onednn_fully_connected" in after
     assert len(out.splitlines()) < 60
     differences = [float(text) for text in re.findall(r"\dx +(\S+) *$", after, re.MULTILINE)]
-    assert len(differences) == 2
+    assert len(differences) == 3
     assert max(differences) < 1e-5
 
 
