@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from fusion_backend import config, native
 from fusion_backend.calling.shapes import TensorSpec
-from fusion_backend.calling.tensors import is_torch, plain, write_back
+from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
 from fusion_backend.errors import FusionError
+from fusion_backend.graph import dtypes
 from fusion_backend.report import Profile, Report, TimedStep, fused_nodes
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
 from fusion_backend.runtime.machine import Machine
@@ -111,7 +112,8 @@ class FusedModel:
         """A module to put in the original's place, with its signature and plain attributes."""
         from fusion_backend.frontend.stand_in import StandIn
 
-        return StandIn(self, self._interface)
+        floats = (x.dtype for x in (*self.outputs, *self.inputs) if x.dtype in dtypes.FLOATS)
+        return StandIn(self, self._interface, next(floats, "float32"))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name}: {x.dtype}{list(x.shape)}" for x in self.inputs)
@@ -135,8 +137,10 @@ class FusedModel:
         with self._state_lock if self._state else contextlib.nullcontext():
             outputs = self._run(tensors)
             targets, nodes = [*tensors, *self._state], self._symbol._graph.inputs
+            for index in self._interface.updates:
+                require_changeable(index, targets, [node.name for node in nodes])
             for index, output in self._interface.updates.items():
-                write_back(nodes[index].name, targets[index], outputs[output])
+                write_back(targets[index], outputs[output])
         return outputs
 
     def _complain(self) -> None:

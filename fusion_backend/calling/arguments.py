@@ -11,6 +11,8 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from fusion_backend.calling.tensors import is_tensor
 from fusion_backend.errors import InputError
 
@@ -126,7 +128,8 @@ def same_value(given: Any, frozen: Any) -> bool:
         return False
     if isinstance(given, float):
         return repr(given) == repr(frozen)  # NaN is NaN, and -0.0 is not 0.0
-    return (given == frozen) is True
+    equal = given == frozen
+    return isinstance(equal, bool | np.bool_) and bool(equal)
 
 
 def bind(parameters: inspect.Signature, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:

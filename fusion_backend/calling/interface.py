@@ -1,5 +1,6 @@
 """All that a caller sees of a model."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,6 +10,21 @@ from fusion_backend.calling.results import Output, Result, output_names, transfo
 from fusion_backend.calling.shapes import Limits
 from fusion_backend.errors import CaptureError, suggest
 from fusion_backend.graph import Array, Graph
+
+
+class Attributes(dict[str, Any]):
+    """A module's plain attributes. No call needs them, so a pickle drops those that it must."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Attributes, ({name: value for name, value in self.items() if _pickles(value)},)
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -24,10 +40,8 @@ class Interface:
     result: Result
     updates: Mapping[int, int] = field(default_factory=dict)  # input index to output index
     state: tuple[Array, ...] = ()  # first values of the buffers that a call changes
-    attributes: Mapping[str, Any] = field(default_factory=dict)  # the module's plain ones
-    names: tuple[
-        str, ...
-    ] = ()  # of the outputs, where pruning has made them differ from the result's
+    attributes: Attributes = field(default_factory=Attributes)
+    names: tuple[str, ...] = ()  # of the outputs, where pruning has moved them in the result
 
     @property
     def output_names(self) -> dict[str, Output]:

@@ -1,6 +1,7 @@
 """What torch tensors and NumPy arrays have in common, without importing torch."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,11 +42,31 @@ def plain(name: str, value: Any) -> Any:
     return value.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
 
 
-def write_back(name: str, target: Any, value: Any) -> None:
+def require_changeable(index: int, tensors: Sequence[Any], names: Sequence[str]) -> None:
+    """The graph takes its inputs to be apart, so that a change to one shows in no other."""
+    target = tensors[index]
+    if isinstance(target, np.ndarray | np.generic) and not target.flags.writeable:
+        raise InputError(f"input {names[index]!r} is read-only, and the model changes it")
+    memory = _memory(target)
+    for other, tensor in enumerate(tensors):
+        if other != index and np.shares_memory(memory, _memory(tensor)):
+            raise InputError(
+                f"the model changes input {names[index]!r}, which shares memory with input "
+                f"{names[other]!r}: pass a copy of one"
+            )
+
+
+def _memory(tensor: Any) -> Any:
+    if not is_torch(tensor):
+        return tensor
+    from fusion_backend.frontend.arrays import to_array
+
+    return to_array(tensor)
+
+
+def write_back(target: Any, value: Any) -> None:
     """Change an input as the model would have."""
     if isinstance(target, np.ndarray):
-        if not target.flags.writeable:
-            raise InputError(f"input {name!r} is read-only, and the model changes it")
-        target[...] = value.numpy() if is_torch(value) else value
+        target[...] = _memory(value)
     else:
         target.detach().copy_(value)

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
 
 from fusion_backend.calling.shapes import Limits, TensorSpec
 from fusion_backend.decline import Decline
@@ -36,6 +37,7 @@ class Converted:
     limits: Limits
     updates: dict[int, int]
     state: tuple[Array, ...]
+    squeezed: tuple[Dim, ...]  # free sizes whose axis a `squeeze` would remove if they were 1
 
 
 def convert(
@@ -61,6 +63,7 @@ class _Converter:
         self._paths: dict[Node, str] = {}
         self._effects: list[Node] = []
         self._asserted: list[Dim] = []
+        self._squeezed: list[Dim] = []
 
         holders = [node for node in program.graph.nodes if node.op == "placeholder"]
         self._holders = list(zip(holders, program.graph_signature.input_specs, strict=True))
@@ -99,7 +102,7 @@ class _Converter:
         stamped = graph.rewrite(
             lambda node, inputs: node.replace(inputs=inputs, module_path=self._paths.get(node, ""))
         )
-        return Converted(stamped, limits, updates, state)
+        return Converted(stamped, limits, updates, state, tuple(dict.fromkeys(self._squeezed)))
 
     def _bind_weights(self, changed: set[str | None]) -> tuple[Array, ...]:
         """Weights become constants. One that the model changes becomes an input: its state."""
@@ -162,6 +165,9 @@ class _Converter:
         if target is mutation.RENORM:
             return self._clip_rows(mutation.renormed_table(node), *args[2:])
 
+        if str(target).startswith("aten.squeeze."):
+            self._note_squeeze(*args)
+
         call = Call(node, args, self._read(node.kwargs))
         try:
             return translate(call, self._sizes)
@@ -170,6 +176,11 @@ class _Converter:
         if call.has_effect and not node.users:
             self._effects.append(kept)
         return kept
+
+    def _note_squeeze(self, x: Node, axes: Any = None) -> None:
+        axes = range(len(x.shape)) if axes is None else pytree.tree_leaves(axes)
+        sizes = (x.shape[axis] for axis in axes if x.shape)
+        self._squeezed += [size for size in sizes if isinstance(size, Dim)]
 
     def _clip_rows(self, table: fx.Node, max_norm: float, order: float) -> None:
         weight = self._values[table]

@@ -6,8 +6,7 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,9 +14,12 @@ from torch import nn
 
 from fusion_backend.calling import arguments
 from fusion_backend.calling.arguments import Argument, Arguments, Entries, Fields, Frozen, Items
-from fusion_backend.calling.tensors import is_tensor, plain
+from fusion_backend.calling.results import open_container
+from fusion_backend.calling.tensors import is_torch, plain
 from fusion_backend.errors import InputError
 from fusion_backend.frontend.arrays import to_tensor
+
+_Path: TypeAlias = tuple[tuple[Any, int], ...]  # each key on the way to a value, and its position
 
 
 @dataclass
@@ -32,6 +34,7 @@ class _Watched(OrderedDict[Any, Any]):
     """Stands in for a mapping of the example, and notes which keys are asked for."""
 
     __slots__ = ("reads",)
+    reads: _Reads
 
     def __getitem__(self, key: Any) -> Any:
         self.reads.keys.add(key)
@@ -77,7 +80,7 @@ class Example:
         self, parameters: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         try:
-            parameters.bind(*args, **kwargs)
+            self.call = parameters.bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(
                 f"the example does not fit the model's {parameters}: {error}"
@@ -95,30 +98,38 @@ class Example:
     def _describe(self, prune: bool) -> None:
         self.names: list[str] = []
         self.tensors: list[torch.Tensor] = []
-        self._paths: list[tuple[Any, ...]] = []
+        self.paths: list[_Path] = []
         self._prune = prune
-        given = {name: self._argument(value, (name,)) for name, value in self._values.items()}
+        given = self._parts(self._values, ())
         self.arguments = Arguments(self._parameters, given)
 
-    def _argument(self, value: Any, path: tuple[Any, ...]) -> Argument:
-        name = ".".join(map(str, path))
-        if is_tensor(value):
+    def _parts(self, parts: Mapping[Any, Any], path: _Path) -> dict[Any, Argument]:
+        return {
+            key: self._argument(part, (*path, (key, position)))
+            for position, (key, part) in enumerate(parts.items())
+        }
+
+    def _argument(self, value: Any, path: _Path) -> Argument:
+        name = ".".join(str(key) for key, _ in path)
+        if _holds_numbers(value):
             while name in self.names:  # a key may have a dot in it
                 name += "_"
             self.names.append(name)
             self.tensors.append(_own_copy(name, value))
-            self._paths.append(path)
+            self.paths.append(path)
             return arguments.Tensor(name)
         if isinstance(value, tuple | list):
-            return Items(name, tuple(self._argument(x, (*path, i)) for i, x in enumerate(value)))
+            keys = getattr(value, "_fields", range(len(value)))
+            items = self._parts(dict(zip(keys, value, strict=True)), path)
+            return Items(name, tuple(items.values()))
         if isinstance(value, Mapping):
             reads = self._reads.setdefault(name, _Reads())
             keys = [k for k in value if not self._prune or reads.everything or k in reads.keys]
-            entries = {key: self._argument(value[key], (*path, key)) for key in keys}
+            entries = self._parts({key: value[key] for key in keys}, path)
             return Entries(name, entries, frozenset(reads.keys - set(value)), reads.everything)
         if attributes := _attributes(value):
-            return Fields(name, {k: self._argument(x, (*path, k)) for k, x in attributes.items()})
-        return Frozen(name, value)
+            return Fields(name, self._parts(attributes, path))
+        return Frozen(name, _as_it_is_now(value))
 
     def call_with(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The example's arguments, with other tensors in them."""
@@ -139,7 +150,7 @@ class Example:
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(argument, Entries):
             watched = _Watched()
-            watched.reads = _Reads() if self._prune else self._reads[argument.name]  # type: ignore[attr-defined]
+            watched.reads = _Reads() if self._prune else self._reads[argument.name]
             for key, entry in argument.entries.items():
                 watched[key] = self._rebuild(entry, value[key], supply)
             return watched
@@ -150,30 +161,6 @@ class Example:
             return twin
         return value
 
-    def free_axes(self, dynamic_shapes: Any) -> list[dict[int, Any]]:
-        """For each tensor, the axes to leave free, from a specification of torch.export's."""
-        if dynamic_shapes is None:
-            auto = torch.export.Dim.AUTO
-            return [dict.fromkeys(range(tensor.dim()), auto) for tensor in self.tensors]
-        if isinstance(dynamic_shapes, tuple | list):
-            dynamic_shapes = dict(zip(self._values, dynamic_shapes, strict=False))
-        if not isinstance(dynamic_shapes, Mapping):
-            raise InputError("dynamic_shapes must be a dict by argument name, or a tuple")
-        for name in dynamic_shapes.keys() - self._values.keys():
-            raise InputError(f"dynamic_shapes names {name!r}; the example has {list(self._values)}")
-
-        found = []
-        for name, path, tensor in zip(self.names, self._paths, self.tensors, strict=True):
-            spec: Any = dynamic_shapes
-            try:
-                for key in path:
-                    spec = spec.get(key) if isinstance(spec, Mapping) else spec and spec[key]
-                pairs = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
-                found.append({range(tensor.dim())[axis]: dim for axis, dim in pairs if dim})
-            except (TypeError, IndexError):
-                raise InputError(f"dynamic_shapes does not fit the input {name!r}") from None
-        return found
-
 
 def _own_copy(name: str, value: Any) -> torch.Tensor:
     """Export would take two arguments that are one tensor to be so in every call."""
@@ -182,11 +169,33 @@ def _own_copy(name: str, value: Any) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def _holds_numbers(value: Any) -> bool:
+    """A dict of columns may have some of text or dates, which the model leaves alone."""
+    return is_torch(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
+
+
 def _attributes(value: Any) -> dict[str, Any]:
-    """The attributes of an object that carries tensors."""
-    if isinstance(value, nn.Module | type | ModuleType | FunctionType):
-        return {}
-    if dataclasses.is_dataclass(value):
+    """The attributes of a dataclass, or of another object that carries tensors."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-    attributes: dict[str, Any] = getattr(value, "__dict__", {})
-    return attributes if any(map(is_tensor, torch.utils._pytree.tree_leaves(attributes))) else {}
+    return dict(vars(value)) if _carries_tensors(value) else {}
+
+
+def _carries_tensors(value: Any, parents: tuple[int, ...] = ()) -> bool:
+    if is_torch(value) or isinstance(value, np.ndarray):
+        return _holds_numbers(value)
+    if isinstance(value, nn.Module) or id(value) in parents:
+        return False
+    _, _, parts = open_container(value) or (None, None, {})
+    return any(_carries_tensors(part, (*parents, id(value))) for part in parts.values())
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """A copy, where a later change to the caller's own can be told by comparing the two."""
+    if type(value).__hash__ is not None:
+        return value
+    try:
+        twin = copy.deepcopy(value)
+        return twin if arguments.same_value(value, twin) else value
+    except Exception:
+        return value

@@ -10,7 +10,6 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from fusion_backend.calling import results
-from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend.convert import convert
 from fusion_backend.frontend.example import Example
@@ -29,10 +28,8 @@ def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
 def trace_of_program(program: ExportedProgram) -> Trace:
     example, paths = _example(program)
     converted = convert(program, example.names, Snapshot(), guard_paths=paths)
-    interface = Interface(
-        example.arguments, converted.limits, _result(program), converted.updates, converted.state
-    )
-    return Trace(converted.graph, interface)
+    trace = Trace.of(converted, example.arguments, _result(program))
+    return trace.refusing_ones(trace.squeezed)  # there is no model to try a size of 1 on
 
 
 def _example(program: ExportedProgram) -> tuple[Example, list[str]]:

@@ -11,6 +11,10 @@ import torch
 from torch import fx
 
 RENORM = torch.ops.aten.embedding_renorm_.default
+_MODE_BLOCKS = (
+    torch.ops.higher_order.wrap_with_set_grad_enabled,
+    torch.ops.higher_order.wrap_with_autocast,
+)
 
 
 def mutates(target: Any) -> bool:
@@ -33,11 +37,16 @@ def _parameters(target: Any) -> list[str]:
 
 
 def needs_functionalising(graph: fx.Graph) -> bool:
-    """Whether some change can be seen other than through the changing op's own result."""
+    """Whether some change can be seen other than through the changing op's own result.
+
+    Functionalising also opens the blocks that run under `no_grad` or `autocast`.
+    """
     position = {node: index for index, node in enumerate(graph.nodes)}
     last_read: dict[fx.Node, int] = {}  # for each base: of it, or of any view of it so far
     base: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
+        if node.target in _MODE_BLOCKS:
+            return True
         source = _aliased_input(node)
         base[node] = root = base[source] if source else node
         if node.target is RENORM and is_foldable_renorm(root):

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,20 +11,35 @@ import torch
 from torch import nn
 
 from fusion_backend.calling import results
+from fusion_backend.calling.arguments import Arguments
 from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import CaptureError, FusionError
-from fusion_backend.frontend.convert import convert
+from fusion_backend.frontend.convert import Converted, convert
 from fusion_backend.frontend.example import Example
 from fusion_backend.frontend.sizes import SYMBOLIC
 from fusion_backend.frontend.snapshot import Snapshot
-from fusion_backend.graph import Graph
+from fusion_backend.graph import Dim, Graph
 
 
 @dataclass(frozen=True)
 class Trace:
     graph: Graph
     interface: Interface
-    squeezes_all: bool = False  # whether the model calls `squeeze()` with no axis
+    squeezed: tuple[Dim, ...]  # free sizes whose axis a `squeeze` would remove if they were 1
+
+    @classmethod
+    def of(cls, converted: Converted, arguments: Arguments, result: results.Result) -> "Trace":
+        interface = Interface(
+            arguments, converted.limits, result, converted.updates, converted.state
+        )
+        return cls(converted.graph, interface, converted.squeezed)
+
+    def refusing_ones(self, sizes: Iterable[Dim]) -> "Trace":
+        """This trace, for those calls alone in which none of `sizes` is 1."""
+        limits = self.interface.limits
+        added = [Dim(f"{size} != 1") for size in sizes if set(size.names) <= limits.ranges.keys()]
+        limits = dataclasses.replace(limits, conditions=(*limits.conditions, *added))
+        return self.with_interface(limits=limits)
 
     def with_interface(self, **changes: Any) -> "Trace":
         return dataclasses.replace(self, interface=dataclasses.replace(self.interface, **changes))
@@ -48,7 +63,7 @@ def describe_result(value: Any) -> tuple[results.Result, list[Any]]:
 class _Flat(nn.Module):
     """Export knows few containers. Through this it sees none, so a model may use any."""
 
-    def __init__(self, module: nn.Module | None, forward: Callable[..., Any]) -> None:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
         super().__init__()
         self.model, self._forward = module, forward
 
@@ -57,16 +72,19 @@ class _Flat(nn.Module):
 
 
 class Tracer:
-    def __init__(self, function: Any, module: nn.Module | None, example: Example) -> None:
+    def __init__(self, function: Any, module: nn.Module, example: Example) -> None:
         self._function, self._module, self.example = function, module, example
         self._snapshot = Snapshot(module)
+        self.assigned: list[str] = []  # the attributes that the last run set on the model
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """What eager returns. The model is left as it was; `tensors` may be changed."""
-        with self._snapshot.untouched(), inference():
-            args, kwargs = self.example.call_with(tensors)
-            result, outputs = describe_result(self._function(*args, **kwargs))
-            return result.build([output.clone() for output in outputs])
+    def run(self, tensors: Sequence[torch.Tensor], calls: int = 1) -> Any:
+        """What eager returns from the last of some calls. All is then left as it was."""
+        with self._snapshot.untouched() as self.assigned:
+            for _ in range(calls):
+                with inference():
+                    args, kwargs = self.example.call_with([x.clone() for x in tensors])
+                    result, outputs = describe_result(self._function(*args, **kwargs))
+            return result.build([output.detach().clone() for output in outputs])
 
     def trace(self, tensors: Sequence[torch.Tensor], free: Sequence[Mapping[int, Any]]) -> Trace:
         structures = []
@@ -88,17 +106,7 @@ class Tracer:
         except Exception as error:
             raise CaptureError(_why_not_exported(error)) from error
 
-        interface = Interface(
-            self.example.arguments,
-            converted.limits,
-            structures[-1],
-            converted.updates,
-            converted.state,
-        )
-        squeezes = program.graph.find_nodes(
-            op="call_function", target=torch.ops.aten.squeeze.default
-        )
-        return Trace(converted.graph, interface, bool(squeezes))
+        return Trace.of(converted, self.example.arguments, structures[-1])
 
 
 @contextlib.contextmanager

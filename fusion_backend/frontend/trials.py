@@ -13,15 +13,50 @@ import torch
 from fusion_backend.calling import results
 from fusion_backend.calling.arguments import same_value
 from fusion_backend.calling.shapes import Limits
-from fusion_backend.errors import InputError
+from fusion_backend.errors import CaptureError, FusionError, InputError
 from fusion_backend.frontend.arrays import to_tensor
 from fusion_backend.frontend.evaluate import run_graph
-from fusion_backend.frontend.tracing import Trace, Tracer, inference
+from fusion_backend.frontend.tracing import Trace, Tracer, describe_result, inference
 from fusion_backend.graph import Dim, dims
 
 
 class Mismatch(Exception):
     """The graph does not do what the model does."""
+
+
+def first_answer(tracer: Tracer) -> Any:
+    """What the model gives on the example. A second call must not depend on Python's state."""
+    try:
+        answer = tracer.run(tracer.example.tensors)
+        hidden = [name for name in tracer.assigned if "_buffers." not in name]
+        second = tracer.run(tracer.example.tensors, calls=2) if hidden else None
+    except FusionError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise CaptureError(f"the model itself fails on the example: {cause}") from error
+    if hidden and not _agree(answer, second):
+        raise CaptureError(
+            f"the model sets {hidden[0]!r} as it runs, and its second answer differs from its "
+            "first. A graph can keep such state only in a buffer that is changed in place"
+        )
+    return answer
+
+
+def _agree(first: Any, second: Any) -> bool:
+    structure, outputs = describe_result(first)
+    try:
+        return all(_close(x.build(outputs), value) for x, value in _pair(structure, second))
+    except Mismatch:
+        return False
+
+
+def runs(tracer: Tracer, tensors: Sequence[torch.Tensor]) -> bool:
+    try:
+        tracer.run(tensors)
+    except Exception:
+        return False
+    return True
 
 
 def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace:
@@ -33,7 +68,7 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
     squeezed = set()
     for output, value in _pair(trace.interface.result, expected):
         ours = output.build(outputs)
-        may_squeeze = trace.squeezes_all and 1 not in trace.graph.outputs[output.index].shape
+        may_squeeze = trace.squeezed and 1 not in trace.graph.outputs[output.index].shape
         if may_squeeze and isinstance(value, torch.Tensor) and ours.shape != value.shape:
             squeezed.add(output)
             ours = ours.squeeze()
@@ -64,7 +99,9 @@ def find_lowest_sizes(trace: Trace, tracer: Tracer) -> Trace:
         for name in names:
             if ranges[name].lowest < lowest:
                 ranges[name] = dataclasses.replace(ranges[name], lowest=lowest, why=why)
-    return trace.with_interface(limits=dataclasses.replace(limits, ranges=ranges))
+    trace = trace.with_interface(limits=dataclasses.replace(limits, ranges=ranges))
+    # No trial has shown what happens where a size such as `(d0 + 1) // 2` is 1.
+    return trace.refusing_ones(size for size in trace.squeezed if not size.is_name)
 
 
 def _families(limits: Limits, sizes: Mapping[str, int]) -> dict[tuple[int, int], set[str]]:
@@ -92,7 +129,7 @@ def _try(trace: Trace, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> Trace
     except InputError:
         return trace  # these sizes are refused already
     try:
-        expected = tracer.run([tensor.clone() for tensor in tensors])
+        expected = tracer.run(tensors)
     except Exception as error:
         try:
             _run(trace, tensors)

@@ -43,7 +43,7 @@ def run_backends(graph: Graph, options: Options) -> tuple[Graph, list[str], list
     if options.verbose or _logger.isEnabledFor(logging.DEBUG):
         made = [entry for entry in fused_nodes(graph) if entry.node not in earlier]
         for decision in [*(f"fused {e}" for e in made), *(f"declined {e}" for e in declined)]:
-            _log(decision, options.verbose)
+            log_decision(decision, options.verbose)
     return graph, [name for name, _ in backends], declined
 
 
@@ -57,7 +57,7 @@ def roll_back(graph: Graph, options: Options) -> Graph:
     return inline(graph, subgraph, rename=False) if any(map(subgraph, graph.nodes)) else graph
 
 
-def _log(decision: str, verbose: bool) -> None:
+def log_decision(decision: str, verbose: bool) -> None:
     """With the switch on, a decision is seen however logging is set up, and if it is not."""
     if not verbose:
         _logger.debug("%s", decision)

@@ -1,0 +1,113 @@
+"""A trace whose weights are still inputs, and its fused models: one for each set of weights."""
+
+import dataclasses
+import inspect
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusion_backend import config
+from fusion_backend.calling.arguments import Arguments, Tensor
+from fusion_backend.calling.interface import Interface
+from fusion_backend.decline import Decline, require
+from fusion_backend.errors import InputError
+from fusion_backend.frontend.capture import simplified
+from fusion_backend.frontend.snapshot import Snapshot
+from fusion_backend.frontend.tracing import Trace
+from fusion_backend.graph import Graph
+from fusion_backend.model import FusedModel
+from fusion_backend.subgraph.backends import log_decision
+from fusion_backend.symbol import Symbol
+
+_MAX_WASTED = 3  # bindings in a row that served one call, before we wait for weights to settle
+
+
+@dataclass
+class _Binding:
+    stamp: list[int]
+    watchers: list[Any]  # weak references, which end the binding when a weight dies
+    model: FusedModel | None
+    was_reused: bool = False
+
+
+class Template:
+    def __init__(
+        self, trace: Trace, weight_names: Sequence[str], options: Mapping[str, Any]
+    ) -> None:
+        self._graph, self._names, self._options = trace.graph, weight_names, options
+        self._interface = _without_weights(trace.interface, len(weight_names))
+        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._wasted = 0
+        self._lock = threading.Lock()
+
+    def accepts(self, data: Sequence[torch.Tensor]) -> bool:
+        try:
+            self._interface.limits.check(data)
+        except InputError:
+            return False
+        return True
+
+    def model_for(self, weights: Sequence[torch.Tensor]) -> FusedModel:
+        """The fused model of these very tensors, as they are now."""
+        key = tuple(map(id, weights))
+        try:
+            stamp = [x._version for x in weights] + [x.data_ptr() for x in weights]
+        except RuntimeError:
+            raise Decline("its weights were made in inference mode, unlike earlier ones") from None
+        binding = self._bindings.get(key)
+        if binding and binding.model and binding.stamp == stamp:
+            binding.was_reused = True
+            return binding.model
+        with self._lock:
+            return self._rebind(key, stamp, weights)
+
+    def _rebind(
+        self, key: tuple[int, ...], stamp: list[int], weights: Sequence[torch.Tensor]
+    ) -> FusedModel:
+        """Binding costs many calls' time, so weights that keep changing must first repeat."""
+        binding = self._bindings.get(key)
+        if binding and binding.stamp == stamp:
+            self._wasted = 0
+        else:
+            self._retire(key)
+            watchers = [weakref.ref(x, lambda _: self._retire(key)) for x in weights]
+            binding = self._bindings[key] = _Binding(stamp, watchers, None)
+        is_worthwhile = self._wasted < _MAX_WASTED or config.resolve(self._options).strict
+        require(is_worthwhile, "its weights change from call to call")
+        binding.model = binding.model or self._bind(weights)
+        return binding.model
+
+    def _retire(self, key: tuple[int, ...]) -> None:
+        if binding := self._bindings.pop(key, None):
+            self._wasted = 0 if binding.was_reused else self._wasted + 1
+            binding.model = None
+
+    def _bind(self, weights: Sequence[torch.Tensor]) -> FusedModel:
+        options, snapshot = config.resolve(self._options), Snapshot()
+        data = self._graph.inputs[: len(self._interface.limits.inputs)]
+        constants = [snapshot.constant(*pair) for pair in zip(weights, self._names, strict=True)]
+        graph = Graph(data, self._graph.replay([*data, *constants], lambda node, inputs: None))
+        graph = simplified(graph, merge_common=options.node_elimination)
+        model = Symbol(graph, self._interface).bind(**self._options)
+        log_decision(f"torch.compile bound {model!r}", options.verbose)
+        for entry in model.report().torch_ops:
+            log_decision(f"in torch {entry}", options.verbose)
+        return model
+
+
+def _without_weights(interface: Interface, count: int) -> Interface:
+    """The interface that takes the tensors before the last `count`, and nothing else."""
+    specs = interface.limits.inputs[: len(interface.limits.inputs) - count]
+    changes_weights = interface.state or any(index >= len(specs) for index in interface.updates)
+    require(not changes_weights, "it changes its weights")
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    parameters = inspect.Signature([inspect.Parameter(spec.name, kind) for spec in specs])
+    return dataclasses.replace(
+        interface,
+        arguments=Arguments(parameters, {spec.name: Tensor(spec.name) for spec in specs}),
+        limits=dataclasses.replace(interface.limits, inputs=specs),
+    )

@@ -1,0 +1,169 @@
+"""Any exportable model gives eager's answer, whatever stays in torch."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import fusion_backend as fb
+from tests.eager import assert_like_eager, optimized, rows
+from tests.helpers import Lambda, randomise
+
+
+@torch.library.custom_op("fusion_tests::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+
+@torch.library.custom_op("fusion_tests::negate_", mutates_args=("x",))
+def negate_(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+triple.register_fake(torch.empty_like)
+
+
+class Halve(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x / 2
+
+
+def custom_in_place(x):
+    y = x + 1
+    negate_(y)
+    return y
+
+
+def sliced_by_value(x):
+    count = (x[:, 0] > 0).sum().item()
+    return x[:count] * 2
+
+
+def masked_assignment(x):
+    y = x.clone()
+    y[y < 0] = 0
+    y[:, 1] += 1
+    return y
+
+
+def with_gradients_on(x):
+    with torch.enable_grad():
+        return (x * 2).sin()
+
+
+def with_autocast(x):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return x @ torch.ones(4, 2)
+
+
+def loop(x):
+    def step(count, y):
+        return count + 1, y * 2
+
+    return torch.while_loop(lambda count, y: count < 3, step, (torch.tensor(0), x))[1]
+
+
+FUNCTIONS = {
+    "sort": lambda x: (x + 1).sort(-1),
+    "max with indices": lambda x: x.max(1),
+    "nonzero": lambda x: (x > 0).nonzero() + 1,
+    "masked select": lambda x: x[x > 0].exp().sum(),
+    "rows by mask": lambda x: x[x[:, 0] > 0].view(-1, 2, 2).softmax(-1),
+    "nothing selected": lambda x: x[x > 100] * 2,
+    "two selections": lambda x: torch.cat([x[x > 0], x[x < -1]]).neg(),
+    "where": lambda x: torch.where(x > 0),
+    "unique": lambda x: x.round().unique(return_counts=True),
+    "repeat by counts": lambda x: x.repeat_interleave((x[:, 0] > 0) + 1, dim=0) + 1,
+    "item": lambda x: x * x.max().item(),
+    "item returned": lambda x: (x.argmax().item(), x + 1),
+    "item as a size": lambda x: torch.ones(x.argmax().item() + 1) * 2,
+    "count returned": lambda x: x[x > 0].shape[0],
+    "slice by value": sliced_by_value,
+    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) + 1,
+    "cond on a size": lambda x: torch.cond(x.shape[0] > 4, torch.sin, torch.cos, (x,)),
+    "while loop": loop,
+    "random": lambda x: x + torch.randn_like(x) - torch.randn_like(x),
+    "random unread": lambda x: (torch.rand(3), x + torch.rand(4))[1],
+    "random in place": lambda x: torch.empty_like(x).uniform_() + x,
+    "custom op": lambda x: triple(x + 1).relu(),
+    "custom op in place": custom_in_place,
+    "autograd function": lambda x: Halve.apply(x) + 1,
+    "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x).conj() * 2),
+    "complex result": lambda x: torch.view_as_complex(x.reshape(-1, 2, 2)) * 1j,
+    "half": lambda x: (x.half() * 0.1).t(),
+    "bfloat16": lambda x: (x.bfloat16() + 1).float(),
+    "bits": lambda x: x.view(torch.int32) >> 3,
+    "masked assignment": masked_assignment,
+    "gradients on": with_gradients_on,
+    "autocast": with_autocast,
+    "einsum": lambda x: torch.einsum("ij,kj->ik", x, x),
+    "interpolate": lambda x: functional.interpolate(x[None, None], scale_factor=1.5),
+    "one hot": lambda x: functional.one_hot(x.argmax(1), 4),
+    "sizes as numbers": lambda x: (x / x.shape[0] ** 0.5, x.shape, x.shape[0] > 2, x.numel() / 8),
+    "sizes as a tensor": lambda x: torch.tensor([x.shape[0], 2]) + 1,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_odd_function(name):
+    torch.manual_seed(0)
+    optimized(FUNCTIONS[name], *rows(3, 6, 2))
+
+
+def test_torch_runs_between_native_segments():
+    model = Lambda(lambda x, a, b: b(a(x).sort().values), nn.Linear(4, 4), nn.Linear(4, 2))
+    fast = optimized(randomise(model), *rows(2, 7, 0))
+    assert fast.symbol.op_counts()["sg_onednn_fully_connected"] == 2
+    reasons = {entry.op: entry.reason for entry in fast.report().torch_ops}
+    assert reasons["aten.sort.default"] == "we have no such op"
+
+
+@pytest.mark.parametrize("name", ["cond", "item", "custom op", "half"])
+def test_nodes_in_torch_can_be_pickled(name):
+    fast = pickle.loads(pickle.dumps(fb.optimize(FUNCTIONS[name], torch.randn(3, 4))))
+    assert_like_eager(fast, FUNCTIONS[name], torch.randn(5, 4))
+
+
+def test_assertion_on_values_is_kept():
+    def checked(x):
+        torch._assert_async((x > 0).all(), "not positive")
+        return x.log()
+
+    fast = optimized(checked, torch.ones(2, 4))
+    with pytest.raises(RuntimeError, match="not positive"):
+        fast(-torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layer_takes_any_batch_and_length(layer):
+    model = layer(4, 3, num_layers=2, batch_first=True, bidirectional=True).eval()
+    optimized(model, torch.randn(1, 5, 4), torch.randn(3, 5, 4), torch.randn(2, 9, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16, torch.complex64])
+def test_layer_of_another_dtype(dtype):
+    model = nn.Sequential(nn.Linear(4, 3, dtype=dtype), nn.Tanh()).eval()
+    fast = optimized(model, *(x.to(dtype) for x in rows(2, 5)))
+    assert fast.inputs[0].dtype == str(dtype).removeprefix("torch.")
+
+
+def test_integer_layer():
+    model = Lambda(lambda x, w: functional.linear(x, w).relu(), torch.randint(-9, 9, (3, 4)))
+    optimized(model, torch.randint(2**40, (2, 4)), torch.randint(9, (5, 4)))
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_layer_without_inputs():
+    optimized(randomise(nn.Linear(0, 1)), *rows(2, 5, width=0))
+
+
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_max_norm_and_padding_leave_the_table_alone(layer):
+    model = randomise(layer(9, 4, max_norm=0.6, padding_idx=2))
+    before = model.weight.clone()
+    fast = fb.optimize(model, torch.tensor([[0, 1], [2, 3]]))
+    assert torch.equal(model.weight, before)
+    assert_like_eager(fast, model, torch.arange(9).view(3, 3))
