@@ -61,7 +61,9 @@ class Worker:
         rng = np.random.default_rng(EXAMPLE_SEED)
         example = self.row.draw(rng)
         task = Task(self.model, example, bool(replay), self.threads, self.callers, self.cache)
-        seen = task.file(f".{self.engine}.{self.threads}")
+        # An ONNX file serves any number of threads; compiled code and tuning do not.
+        threads = "any" if self.engine == "onnxruntime" else self.threads
+        seen = task.file(f".{self.engine}.{threads}")
         reused = self.runner.reusable
         measured = Measurement(start="reused" if reused else "warm" if seen.exists() else "cold")
         if not reused:
