@@ -16,7 +16,7 @@ from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import Reshaped, ShapeError, View, dense_strides
 
-_WORTH_A_FORK = 32_768  # elements of memory-bound work; less is done before other threads wake
+_WORTH_A_FORK = 16_384  # elements of memory-bound work; less is done before other threads wake
 
 
 @dataclass(frozen=True)

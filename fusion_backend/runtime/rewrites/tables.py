@@ -9,6 +9,7 @@ memory, and that those rows come from further away.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,8 +27,9 @@ _MB = 1 << 20
 # Costs, in multiply-adds of a layer on a large batch.
 _PER_ID = 64  # to check an id and find its row
 _NEAR = 4  # to add a number of a folded row, while all the folded tables fit in cache
-_FAR = 10  # and once they do not
+_FAR = 16  # and once they do not
 _CACHE = 16 * _MB
+_LEAST_SHARE = 0.1  # of a layer's work; to save less is not worth a pass of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,13 +79,15 @@ def fold_tables(graph: Graph, machine: Machine) -> Graph:
 
 def _choose(lookups: Sequence[_Part], budget: int) -> set[_Part]:
     """The lookups that save most for each byte, while they save anything and the bytes last."""
-    chosen, held = set(), 0
+    chosen, held, saved = [], 0, Counter[Node]()
     for part in sorted(lookups, key=lambda part: -part.gain(_NEAR) / part.folded_bytes):
         total = held + part.folded_bytes
-        if total <= budget and part.gain(_NEAR if total <= _CACHE else _FAR) > 0:
-            chosen.add(part)
+        if total <= budget and (gain := part.gain(_NEAR if total <= _CACHE else _FAR)) > 0:
+            chosen.append(part)
             held = total
-    return chosen
+            saved[part.layer] += gain
+    work = {layer: _count(layer.input("weight").shape) for layer in saved}
+    return {part for part in chosen if saved[part.layer] >= _LEAST_SHARE * work[part.layer]}
 
 
 def _count(shape: Shape) -> int:
@@ -139,7 +143,8 @@ class _Folder:
         rest = [part for part, yes in zip(parts, is_folded, strict=True) if not yes]
         layer, self._origin = self._layer, folded[0].node
         megabytes = sum(part.folded_bytes for part in folded) / _MB
-        note = f"{len(folded)} tables folded through {layer.module_path or layer.name}: {megabytes:.1f} MB"
+        where = layer.module_path or layer.name
+        note = f"{len(folded)} tables folded through {where}: {megabytes:.1f} MB"
 
         rows = [self._lookup(part, self._fold_table(part, note)) for part in folded]
         total = functools.reduce(lambda a, b: self._in_pass(apply("add", a, b)), rows)
