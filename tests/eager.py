@@ -20,7 +20,10 @@ def assert_same(ours, theirs):
     elif isinstance(theirs, tuple | list):
         for our, their in zip(ours, theirs, strict=True):
             assert_same(our, their)
-    elif dataclasses.is_dataclass(theirs) or _has_attributes(theirs):
+    elif dataclasses.is_dataclass(theirs):
+        for field in dataclasses.fields(theirs):
+            assert_same(getattr(ours, field.name), getattr(theirs, field.name))
+    elif _has_attributes(theirs):
         assert_same(vars(ours), vars(theirs))
     else:
         assert ours == theirs

@@ -5,7 +5,7 @@ import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 
@@ -57,11 +57,16 @@ class Container:
             return self.cls(items) if self.style == "items" else self.cls(*items)
         entries = {key: part.build(outputs) for key, part in self.parts.items()}
         if self.style == "attributes":
-            built: Any = object.__new__(self.cls)
+            built: Any = _blank(self.cls)
             for name, value in entries.items():
                 object.__setattr__(built, name, value)
             return built
         return self.cls(entries) if self.style == "entries" else self.cls(**entries)
+
+
+def _blank(cls: Any) -> Any:
+    """An instance whose constructor has not run."""
+    return cls.__new__(cls) if issubclass(cls, SimpleNamespace) else object.__new__(cls)
 
 
 Result: TypeAlias = Output | Fixed | Container
@@ -115,10 +120,9 @@ def outputs_of(
     if isinstance(result, Output):
         yield path, result
     elif isinstance(result, Container):
+        fields = getattr(result.cls, "__match_args__", ()) if issubclass(result.cls, tuple) else ()
         for key, part in result.parts.items():
-            if result.style == "positional":
-                key = result.cls._fields[key]  # type: ignore[attr-defined]
-            yield from outputs_of(part, (*path, key))
+            yield from outputs_of(part, (*path, fields[key] if fields else key))
 
 
 def output_names(result: Result) -> dict[str, Output]:

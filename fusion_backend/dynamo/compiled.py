@@ -92,7 +92,7 @@ class CompiledGraph:
                 are_seen or all(x.is_contiguous() for x in data),
                 "whether it changes an input depends on that input's strides",
             )
-            return Template(trace, inputs.weight_names, self._options)
+            return Template(trace, inputs, self._options)
         except Decline as reason:
             raise CaptureError(str(reason)) from None
 

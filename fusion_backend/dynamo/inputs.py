@@ -41,6 +41,8 @@ class Inputs:
         self._sizes = sizes
         self._loose = [i for i in sizes if fake_value(nodes[i]).node.expr not in self._dimensions]
         self.weight_names = [_weight_name(nodes[index]) for index in self._weights]
+        # Batch norm updates its statistics without counting the change.
+        self.statistics = [n for n, i in enumerate(self._weights) if _is_statistic(nodes[i])]
         # The positions, among the data, of the tensors that the graph changes.
         self.changed = {n for n, i in enumerate(self._data) if _is_changed(nodes[i])}
 
@@ -100,6 +102,11 @@ def _is_weight(node: fx.Node, value: torch.Tensor) -> bool:
     is_held = isinstance(value, nn.Parameter) or "._buffers[" in _source(node)
     is_fixed = all(isinstance(size, int) for size in fake_value(node).shape)
     return is_held and is_fixed and not value.is_inference() and not _is_changed(node)
+
+
+def _is_statistic(node: fx.Node) -> bool:
+    readers = {getattr(user.target, "__name__", "") for user in node.users}
+    return "._buffers[" in _source(node) and bool(readers & {"batch_norm", "instance_norm"})
 
 
 def _is_changed(node: fx.Node) -> bool:

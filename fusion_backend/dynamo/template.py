@@ -14,7 +14,9 @@ from fusion_backend import config
 from fusion_backend.calling.arguments import Arguments, Tensor
 from fusion_backend.calling.interface import Interface
 from fusion_backend.decline import Decline, require
+from fusion_backend.dynamo.inputs import Inputs
 from fusion_backend.errors import InputError
+from fusion_backend.frontend.arrays import to_array
 from fusion_backend.frontend.capture import simplified
 from fusion_backend.frontend.snapshot import Snapshot
 from fusion_backend.frontend.tracing import Trace
@@ -28,18 +30,17 @@ _MAX_WASTED = 3  # bindings in a row that served one call, before we wait for we
 
 @dataclass
 class _Binding:
-    stamp: list[int]
+    stamp: list[Any]
     watchers: list[Any]  # weak references, which end the binding when a weight dies
     model: FusedModel | None
     was_reused: bool = False
 
 
 class Template:
-    def __init__(
-        self, trace: Trace, weight_names: Sequence[str], options: Mapping[str, Any]
-    ) -> None:
-        self._graph, self._names, self._options = trace.graph, weight_names, options
-        self._interface = _without_weights(trace.interface, len(weight_names))
+    def __init__(self, trace: Trace, inputs: Inputs, options: Mapping[str, Any]) -> None:
+        self._graph, self._options = trace.graph, options
+        self._names, self._statistics = inputs.weight_names, inputs.statistics
+        self._interface = _without_weights(trace.interface, len(self._names))
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._wasted = 0
         self._lock = threading.Lock()
@@ -53,11 +54,7 @@ class Template:
 
     def model_for(self, weights: Sequence[torch.Tensor]) -> FusedModel:
         """The fused model of these very tensors, as they are now."""
-        key = tuple(map(id, weights))
-        try:
-            stamp = [x._version for x in weights] + [x.data_ptr() for x in weights]
-        except RuntimeError:
-            raise Decline("its weights were made in inference mode, unlike earlier ones") from None
+        key, stamp = tuple(map(id, weights)), self._stamp(weights)
         binding = self._bindings.get(key)
         if binding and binding.model and binding.stamp == stamp:
             binding.was_reused = True
@@ -65,8 +62,17 @@ class Template:
         with self._lock:
             return self._rebind(key, stamp, weights)
 
+    def _stamp(self, weights: Sequence[torch.Tensor]) -> list[Any]:
+        """Something that is cheap to read, and differs once a weight has changed."""
+        try:
+            versions = [x._version for x in weights]
+        except RuntimeError:
+            raise Decline("its weights were made in inference mode, unlike earlier ones") from None
+        contents = [to_array(weights[index]).tobytes() for index in self._statistics]
+        return [versions, [x.data_ptr() for x in weights], contents]
+
     def _rebind(
-        self, key: tuple[int, ...], stamp: list[int], weights: Sequence[torch.Tensor]
+        self, key: tuple[int, ...], stamp: list[Any], weights: Sequence[torch.Tensor]
     ) -> FusedModel:
         """Binding costs many calls' time, so weights that keep changing must first repeat."""
         binding = self._bindings.get(key)

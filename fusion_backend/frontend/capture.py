@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 
 from fusion_backend.calling.interface import Interface
@@ -19,8 +19,6 @@ from fusion_backend.frontend.free_sizes import free_axes, trace_with_free_sizes
 from fusion_backend.frontend.tracing import Trace, Tracer
 from fusion_backend.graph import Graph
 from fusion_backend.graph.simplify import simplify
-
-_lock = threading.RLock()  # export keeps its state in globals
 
 
 def capture(
@@ -74,7 +72,8 @@ def trace_model(
 
 @contextlib.contextmanager
 def _exporting() -> Iterator[None]:
-    with _lock, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    # Export keeps its state in globals, and shares some of them with torch.compile.
+    with compile_lock, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         yield
 
 

@@ -16,6 +16,7 @@ from fusion_backend.decline import Decline
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend import mutation
 from fusion_backend.frontend.arrays import to_array, to_tensor
+from fusion_backend.frontend.aten.layers import training_error
 from fusion_backend.frontend.evaluate import Input
 from fusion_backend.frontend.operators import Call, keep_in_torch, nodes_in, translate
 from fusion_backend.frontend.sizes import SYMBOLIC, Sizes
@@ -41,17 +42,10 @@ class Converted:
 
 
 def convert(
-    program: ExportedProgram,
-    names: Sequence[str],
-    snapshot: Snapshot,
-    *,
-    prefix: str = "",
-    guard_paths: Sequence[str] = (),
+    program: ExportedProgram, names: Sequence[str], snapshot: Snapshot, *, prefix: str = ""
 ) -> Converted:
-    """`names` and `guard_paths` are for the tensor inputs. `prefix` is cut from modules' paths."""
-    if mutation.needs_functionalising(program.graph):
-        program = program.run_decompositions({})
-    return _Converter(program, names, snapshot, prefix).run(guard_paths)
+    """`names` are for the tensor inputs. `prefix` is cut from the paths of modules and weights."""
+    return _Converter(mutation.functionalised(program), names, snapshot, prefix).run()
 
 
 class _Converter:
@@ -76,7 +70,7 @@ class _Converter:
             self._inputs[node.name] = self._values[node]
         self._specs = tuple(TensorSpec(x.name, x.dtype, x.shape) for x in self._inputs.values())
 
-    def run(self, guard_paths: Sequence[str]) -> Converted:
+    def run(self) -> Converted:
         signature = self._program.graph_signature
         state = self._bind_weights({spec.target for spec in signature.output_specs})
         for node in self._program.graph.nodes:
@@ -98,7 +92,7 @@ class _Converter:
         updates = {index: len(outputs) + number for number, index in enumerate(changed)}
 
         graph = Graph(self._inputs.values(), [*outputs, *changed.values(), *self._effects])
-        limits = Limits(self._specs, self._sizes.ranges, self._conditions(graph, guard_paths))
+        limits = Limits(self._specs, self._sizes.ranges, self._conditions(graph))
         stamped = graph.rewrite(
             lambda node, inputs: node.replace(inputs=inputs, module_path=self._paths.get(node, ""))
         )
@@ -128,15 +122,14 @@ class _Converter:
                 self._values[node] = weight
         return tuple(state)
 
-    def _conditions(self, graph: Graph, guard_paths: Sequence[str]) -> tuple[Dim, ...]:
+    def _conditions(self, graph: Graph) -> tuple[Dim, ...]:
         # Export never asks whether an image is as large as the window that moves over it.
         windows = (node for node in graph.nodes if node.op in _WINDOWED)
         free = {size: None for node in windows for size in node.shape[2:] if isinstance(size, Dim)}
         fits = [
             Dim(f"{size} >= 1") for size in free if set(size.names) <= self._sizes.ranges.keys()
         ]
-        shapes = dict(zip(guard_paths, (x.shape for x in self._specs), strict=False))
-        return (*self._sizes.conditions(shapes), *self._asserted, *fits)
+        return (*self._sizes.conditions(), *self._asserted, *fits)
 
     def _read(self, argument: Any) -> Any:
         if isinstance(argument, fx.Node):
@@ -165,6 +158,8 @@ class _Converter:
         if target is mutation.RENORM:
             return self._clip_rows(mutation.renormed_table(node), *args[2:])
 
+        if str(target) == "aten._native_batch_norm_legit_functional.default":
+            raise training_error("a batch norm of the model")
         if str(target).startswith("aten.squeeze."):
             self._note_squeeze(*args)
 

@@ -22,6 +22,30 @@ class Input:
     index: int
 
 
+@dataclass(frozen=True)
+class Operator:
+    """An operator that is the argument of another."""
+
+    name: str
+
+
+@dataclass(frozen=True, repr=False)
+class Routine:
+    """A branch or a loop's body. Its values are its inputs, and then the result of each call."""
+
+    calls: tuple[tuple[str, Any, Any], ...]  # an operator, its args and its kwargs
+    result: Any
+
+    def __call__(self, *inputs: Any) -> Any:
+        values = list(inputs)
+        for name, args, kwargs in self.calls:
+            values.append(find_torch_op(name)(*_fill(args, values), **_fill(kwargs, values)))
+        return _fill(self.result, values)
+
+    def __repr__(self) -> str:
+        return f"<{', '.join(name for name, _, _ in self.calls)}>"
+
+
 def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> Any:
     """The value of `node`. Sizes that depend on data are added to `sizes` as they turn up."""
     attrs = dims.evaluate(node.attrs, sizes)
@@ -81,6 +105,8 @@ def find_torch_op(name: str) -> Any:
 def _fill(template: Any, inputs: Sequence[Any]) -> Any:
     if isinstance(template, Input):
         return inputs[template.index]
+    if isinstance(template, Operator):
+        return find_torch_op(template.name)
     if isinstance(template, list | tuple):
         return type(template)([_fill(item, inputs) for item in template])
     if isinstance(template, dict):

@@ -2,19 +2,27 @@
 
 import inspect
 import os
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.exported_program import _get_shape_env
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from fusion_backend.calling import results
+from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend.convert import convert
 from fusion_backend.frontend.example import Example
 from fusion_backend.frontend.snapshot import Snapshot
 from fusion_backend.frontend.tracing import Trace
+from fusion_backend.graph import Dim
+
+_SIZE = re.compile(r"L(?P<path>(\[[^]]*\]|\.\w+)+?)\.size\(\)\[(?P<axis>\d+)\]")
+_ABOUT_LAYOUT = re.compile(r"!= [01]$|\.stride\(\)|\.storage_offset\(\)")
 
 
 def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -26,14 +34,41 @@ def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
 
 
 def trace_of_program(program: ExportedProgram) -> Trace:
-    example, paths = _example(program)
-    converted = convert(program, example.names, Snapshot(), guard_paths=paths)
+    example = _example(program)
+    converted = convert(program, example.names, Snapshot())
     trace = Trace.of(converted, example.arguments, _result(program))
-    return trace.refusing_ones(trace.squeezed)  # there is no model to try a size of 1 on
+    # There is no model on which to try what a `squeeze` does at a size of 1.
+    not_ones = [Dim(f"{size} != 1") for size in trace.squeezed]
+    return trace.requiring([*not_ones, *_saved_guards(program, converted.limits.inputs)])
 
 
-def _example(program: ExportedProgram) -> tuple[Example, list[str]]:
-    """Arguments of the program's structure, and how its guards spell each tensor in them."""
+def _saved_guards(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> Iterator[Dim]:
+    """A program that was read from a file has its guards as text alone."""
+    environment = _get_shape_env(program.graph_module)  # type: ignore[no-untyped-call]
+    if environment is None or environment.guards:
+        return
+    shapes = {_words(spec.name): spec.shape for spec in inputs}
+
+    def our_size(mention: re.Match[str]) -> str:
+        path = _words(mention["path"])
+        shape = shapes[path if path in shapes else path.removeprefix("kwargs_")]
+        return f"({shape[int(mention['axis'])]})"
+
+    for text in program._guards_code:
+        if not _ABOUT_LAYOUT.search(text):
+            try:
+                yield Dim(_SIZE.sub(our_size, text).replace("math.", ""))
+            except (KeyError, ValueError, SyntaxError):
+                raise CaptureError(f"cannot read the program's guard {text}") from None
+
+
+def _words(path: str) -> str:
+    """One spelling for `['x'][0]`, `x.0` and `x_0`."""
+    return "_".join(re.findall(r"\w+", path))
+
+
+def _example(program: ExportedProgram) -> Example:
+    """Arguments of the program's structure."""
     specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
     leaves = [getattr(argument, "value", torch.empty(0)) for argument in specs]
     args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
@@ -43,10 +78,7 @@ def _example(program: ExportedProgram) -> tuple[Example, list[str]]:
     names += [f"input_{index}" for index in range(len(names), len(args))]
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = inspect.Signature([inspect.Parameter(name, kind) for name in (*names, *kwargs)])
-
-    found, _ = pytree.tree_flatten_with_path(dict(zip(names, args, strict=True)) | kwargs)
-    paths = [f"L{pytree.keystr(path)}" for path, leaf in found if isinstance(leaf, torch.Tensor)]
-    return Example(parameters, args, kwargs), paths
+    return Example(parameters, args, kwargs)
 
 
 def _result(program: ExportedProgram) -> results.Result:

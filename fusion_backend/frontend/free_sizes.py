@@ -97,15 +97,17 @@ def _axes(spec: Any, tensor: torch.Tensor) -> dict[int, Any]:
 def trace_with_free_sizes(tracer: Tracer, free: FreeAxes, expected: Any) -> Trace:
     """A trace that gives `expected` on the example, with as much left free as the model allows."""
     tensors = tracer.example.tensors
-    why_fixed = "" if free.are_chosen else "the model fixes it"
+    why_fixed = "" if free.are_chosen else "the model fixes it, as a loop over rows does"
     for axes in _ways_to_double(tensors, free):
         doubled = [_double(x, chosen) for x, chosen in zip(tensors, axes, strict=True)]
         if not trials.runs(tracer, doubled):
             continue
         try:
-            return trials.check(_trace(tracer, doubled, free), tensors, expected)
-        except (CaptureError, trials.Mismatch):
-            why_fixed = "the model does not compute the same for 1 row as for more, so it is fixed"
+            trace = trials.check(_trace(tracer, doubled, free), tensors, expected)
+            return trials.check_on_other_values(trace, tracer)
+        except (CaptureError, trials.Mismatch) as error:
+            if not isinstance(error.__cause__, InputError):
+                why_fixed = "the model does not compute the same for 1 row as for more"
 
     try:
         trace = trials.check(_trace(tracer, tensors, free), tensors, expected)

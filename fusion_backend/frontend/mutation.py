@@ -5,10 +5,14 @@ and are simply read as their functional twins.
 """
 
 import operator
+import warnings
 from typing import Any
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
+
+from fusion_backend.frontend.aten.layers import training_error
 
 RENORM = torch.ops.aten.embedding_renorm_.default
 _MODE_BLOCKS = (
@@ -36,7 +40,24 @@ def _parameters(target: Any) -> list[str]:
     return [argument.name for argument in target._schema.arguments]
 
 
-def needs_functionalising(graph: fx.Graph) -> bool:
+def functionalised(program: ExportedProgram) -> ExportedProgram:
+    """`program`, with no change left that is seen other than through an op's result."""
+    if not _needs_functionalising(program.graph):
+        return program
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = program.run_decompositions({torch.ops.aten.dropout.default: _dropout})
+    return program
+
+
+def _dropout(x: torch.Tensor, probability: float, training: bool) -> torch.Tensor:
+    """Eager returns the tensor itself, where torch's own decomposition would make a copy."""
+    if training and probability:
+        raise training_error("a dropout of the model")
+    return x.view_as(x)
+
+
+def _needs_functionalising(graph: fx.Graph) -> bool:
     """Whether some change can be seen other than through the changing op's own result.
 
     Functionalising also opens the blocks that run under `no_grad` or `autocast`.

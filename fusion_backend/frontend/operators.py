@@ -1,6 +1,8 @@
 """One call of an operator: as nodes of our own ops where a converter takes it, else as torch's."""
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,8 @@ from fusion_backend.decline import require
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend import mutation
 from fusion_backend.frontend.aten import CONVERTERS, Type
-from fusion_backend.frontend.evaluate import Input
+from fusion_backend.frontend.evaluate import Input, Operator, Routine
+from fusion_backend.frontend.patches import STAND_INS
 from fusion_backend.frontend.sizes import Sizes
 from fusion_backend.graph import Node, dtypes
 from fusion_backend.graph.build import reshape
@@ -114,7 +117,7 @@ def keep_in_torch(call: Call, sizes: Sizes, reason: str) -> Node:
     if name == "aten.as_strided.default":
         _require_known_memory(call.origin.all_input_nodes[0].meta["val"])
     places = {source: Input(index) for index, source in enumerate(inputs)}
-    args, kwargs = pytree.tree_map_only(Node, places.__getitem__, (call.args, call.kwargs))
+    args, kwargs = _template((call.args, call.kwargs), places)
     attrs = {"args": args, "kwargs": kwargs, "reason": reason}
     if call.has_effect or not name.startswith(_PURE_NAMESPACES):
         attrs["impure"] = True
@@ -126,6 +129,33 @@ def keep_in_torch(call: Call, sizes: Sizes, reason: str) -> Node:
     return Node("aten.to.dtype", (node,), narrow, node.dtype, node.shape)
 
 
+def _template(value: Any, places: Mapping[Any, Any]) -> Any:
+    """Arguments as plain data, which can be pickled and keeps nothing of the export alive."""
+    if isinstance(value, Node | fx.Node):
+        return places[value]
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_template(x, places) for x in value)
+    if isinstance(value, dict):
+        return {key: _template(item, places) for key, item in value.items()}
+    if isinstance(value, fx.GraphModule):
+        return _routine(value)
+    return Operator(_name_of(value)) if isinstance(value, torch._ops.OperatorBase) else value
+
+
+def _routine(module: fx.GraphModule) -> Routine:
+    places: dict[fx.Node, Any] = {}
+    calls, count = [], itertools.count()
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            places[node] = _template(operator.attrgetter(node.target)(module), {})
+        elif node.op != "output":
+            places[node] = Input(next(count))
+        if node.op == "call_function":
+            args, kwargs = _template((node.args, node.kwargs), places)
+            calls.append((_name_of(node.target), args, kwargs))
+    return Routine(tuple(calls), _template(module.graph.output_node().args[0], places))
+
+
 def _require_known_memory(source: torch.Tensor) -> None:
     if not source.is_contiguous():
         raise CaptureError("as_strided reads a tensor that is not contiguous: make it so")
@@ -133,7 +163,8 @@ def _require_known_memory(source: torch.Tensor) -> None:
 
 def _name_of(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
-        return str(target)
+        namespace = "aten" if target.namespace == STAND_INS else target.namespace
+        return f"{namespace}.{target.__name__}"
     if isinstance(target, torch._ops.HigherOrderOperator):
         return f"higher_order.{target.__name__}"
     return f"{target.__module__.lstrip('_')}.{target.__name__}"

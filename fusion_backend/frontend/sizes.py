@@ -106,9 +106,9 @@ class Sizes:
                 raise CaptureError(f"{error}: fix the sizes with dynamic_shapes={{}}") from None
         return self._renamed[expression]
 
-    def conditions(self, shapes: dict[str, Shape]) -> tuple[Dim, ...]:
-        """What the trace took to be true. `shapes` has the inputs, by their paths in guards."""
-        found = [*self._conditions, *self._guards(), *self._saved_guards(shapes)]
+    def conditions(self) -> tuple[Dim, ...]:
+        """What the trace took to be true."""
+        found = [*self._conditions, *self._guards()]
         return tuple(dict.fromkeys(condition for condition in found if condition.names))
 
     def _guards(self) -> Iterator[Dim]:
@@ -118,18 +118,3 @@ class Sizes:
             is_about_layout = _is_about_layout(expression, str(guard.sloc.framework_loc))
             if expression.free_symbols and self._is_known(expression) and not is_about_layout:
                 yield self._dim(expression)
-
-    def _saved_guards(self, shapes: dict[str, Shape]) -> Iterator[Dim]:
-        """A program that was read from a file has its guards as text alone."""
-        if self._environment is None or self._environment.guards:
-            return
-        for text in getattr(self._program, "_guards_code", ()):
-            if re.search(r"!= [01]$", text):
-                continue
-            for path, shape in shapes.items():
-                for axis, size in enumerate(shape):
-                    text = text.replace(f"{path}.size()[{axis}]", f"({size})")
-            try:
-                yield Dim(text.replace("math.", ""))
-            except (ValueError, SyntaxError):
-                continue  # it is about something else than the inputs' sizes

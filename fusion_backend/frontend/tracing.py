@@ -14,6 +14,7 @@ from fusion_backend.calling import results
 from fusion_backend.calling.arguments import Arguments
 from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import CaptureError, FusionError
+from fusion_backend.frontend import patches
 from fusion_backend.frontend.convert import Converted, convert
 from fusion_backend.frontend.example import Example
 from fusion_backend.frontend.sizes import SYMBOLIC
@@ -34,10 +35,10 @@ class Trace:
         )
         return cls(converted.graph, interface, converted.squeezed)
 
-    def refusing_ones(self, sizes: Iterable[Dim]) -> "Trace":
-        """This trace, for those calls alone in which none of `sizes` is 1."""
+    def requiring(self, conditions: Iterable[Dim]) -> "Trace":
+        """This trace, for those calls alone whose inputs' sizes meet `conditions`."""
         limits = self.interface.limits
-        added = [Dim(f"{size} != 1") for size in sizes if set(size.names) <= limits.ranges.keys()]
+        added = [x for x in conditions if x.names and set(x.names) <= limits.ranges.keys()]
         limits = dataclasses.replace(limits, conditions=(*limits.conditions, *added))
         return self.with_interface(limits=limits)
 
@@ -82,22 +83,29 @@ class Tracer:
         with self._snapshot.untouched() as self.assigned:
             for _ in range(calls):
                 with inference():
-                    args, kwargs = self.example.call_with([x.clone() for x in tensors])
-                    result, outputs = describe_result(self._function(*args, **kwargs))
+                    result, outputs = self._call([x.clone() for x in tensors])
             return result.build([output.detach().clone() for output in outputs])
+
+    def _call(self, tensors: Sequence[torch.Tensor]) -> tuple[results.Result, list[Any]]:
+        args, kwargs = self.example.call_with(tensors)
+        with patches.assignments_in_place(self._module) as outputs:
+            result, computed = describe_result(self._function(*args, **kwargs))
+            outputs += computed
+        return result, outputs
 
     def trace(self, tensors: Sequence[torch.Tensor], free: Sequence[Mapping[int, Any]]) -> Trace:
         structures = []
 
         def forward(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-            args, kwargs = self.example.call_with(inputs)
-            structure, outputs = describe_result(self._function(*args, **kwargs))
+            with patches.free_sizes_kept(self._function, self._module):
+                structure, outputs = self._call(inputs)
             structures.append(structure)
             return tuple(outputs)
 
         shapes = (tuple(dict(axes) for axes in free),) if any(free) else None
         try:
-            with self._snapshot.untouched(), inference():
+            frozen = patches.inference_weights_frozen(self._module)
+            with self._snapshot.untouched(), inference(), frozen:
                 flat = _Flat(self._module, forward)
                 program = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes)
                 converted = convert(program, self.example.names, self._snapshot, prefix="model.")

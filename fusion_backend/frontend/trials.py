@@ -28,7 +28,7 @@ def first_answer(tracer: Tracer) -> Any:
     """What the model gives on the example. A second call must not depend on Python's state."""
     try:
         answer = tracer.run(tracer.example.tensors)
-        hidden = [name for name in tracer.assigned if "_buffers." not in name]
+        hidden = [name.replace("_buffers.", "") for name in tracer.assigned]
         second = tracer.run(tracer.example.tensors, calls=2) if hidden else None
     except FusionError:
         raise
@@ -38,7 +38,7 @@ def first_answer(tracer: Tracer) -> Any:
     if hidden and not _agree(answer, second):
         raise CaptureError(
             f"the model sets {hidden[0]!r} as it runs, and its second answer differs from its "
-            "first. A graph can keep such state only in a buffer that is changed in place"
+            "first. A graph can keep such state only in a buffer whose shape stays the same"
         )
     return answer
 
@@ -82,9 +82,28 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
     return trace.with_interface(result=result)
 
 
+def check_on_other_values(trace: Trace, tracer: Tracer) -> Trace:
+    """On an example of zeros or ones, two paths through a model may well agree."""
+    example = tracer.example.tensors
+    return _try(trace, tracer, _varied(example)) if any(map(_is_flat, example)) else trace
+
+
+def _is_flat(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and x.numel() > 0 and bool((x == x.flatten()[0]).all())
+
+
+def _varied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The noise is under 1, so that a float that holds an id keeps it."""
+    generator = torch.Generator().manual_seed(0)
+    return [
+        x + torch.rand(x.shape, generator=generator).to(x.dtype) / 2 if _is_flat(x) else x
+        for x in tensors
+    ]
+
+
 def find_lowest_sizes(trace: Trace, tracer: Tracer) -> Trace:
     """Try 1 for each free dimension and 0 for the leading ones, and record where that fails."""
-    limits, example = trace.interface.limits, tracer.example.tensors
+    limits, example = trace.interface.limits, _varied(tracer.example.tensors)
     sizes, ranges = limits.check(example), dict(limits.ranges)
     for (axis, _), names in _families(limits, sizes).items():
         lowest, why = 0 if axis == 0 else 1, ""
@@ -101,7 +120,7 @@ def find_lowest_sizes(trace: Trace, tracer: Tracer) -> Trace:
                 ranges[name] = dataclasses.replace(ranges[name], lowest=lowest, why=why)
     trace = trace.with_interface(limits=dataclasses.replace(limits, ranges=ranges))
     # No trial has shown what happens where a size such as `(d0 + 1) // 2` is 1.
-    return trace.refusing_ones(size for size in trace.squeezed if not size.is_name)
+    return trace.requiring(Dim(f"{size} != 1") for size in trace.squeezed if not size.is_name)
 
 
 def _families(limits: Limits, sizes: Mapping[str, int]) -> dict[tuple[int, int], set[str]]:

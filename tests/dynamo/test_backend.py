@@ -23,6 +23,7 @@ FC = "sg_onednn_fully_connected"
 @pytest.fixture(autouse=True)
 def log(caplog):
     torch.compiler.reset()
+    torch.manual_seed(0)
     compiled_graph._warn_of_gradients.cache_clear()
     caplog.set_level(logging.DEBUG, "fusion_backend")
     with torch.no_grad():
@@ -110,7 +111,7 @@ def test_each_instance_uses_its_own_weights(log):
     [
         lambda model: model.load_state_dict(tower(1).state_dict()),
         lambda model: model.load_state_dict(tower(1).state_dict(), assign=True),
-        lambda model: model[0].weight[1].mul_(2),
+        lambda model: model[0].weight[:, 1].add_(2),
         lambda model: model[1].running_mean.add_(1),
         lambda model: setattr(model[3].bias, "data", torch.randn(2)),
         lambda model: model.train()(torch.randn(9, 4)) is model.eval(),

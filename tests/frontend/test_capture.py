@@ -139,7 +139,8 @@ def test_weights_are_a_snapshot():
 class Recorder(Tower):
     def __init__(self):
         super().__init__()
-        self.seen, self.calls, self.total = [], 0, torch.zeros(())
+        self.seen, self.calls = [], 0
+        self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x):
         self.seen.append(x)

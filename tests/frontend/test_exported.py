@@ -19,7 +19,7 @@ class Model(nn.Module):
 
     def forward(self, x, extras, *, power=2):
         y = self.norm(self.fc(x)).relu_() * self.scale + self.shift
-        return {"y": y**power + extras["bias"], "rest": (None, x.shape[0], 7, "text")}
+        return {"y": y**power + extras["bias"], "rest": (None, x.shape[0], 7)}
 
 
 @pytest.fixture(params=["in memory", "file", "decomposed file"])

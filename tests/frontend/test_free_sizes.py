@@ -82,9 +82,15 @@ def test_branch_on_a_size_limits_the_calls(condition, allowed, refused, message)
 
 
 @pytest.mark.parametrize("batch", [1, 3])
-def test_len_fixes_the_batch_and_the_error_says_so(batch):
-    fast = optimized(lambda x: x.view(len(x), 2, 2) / len(x), *rows(batch))
-    with pytest.raises(fb.InputError, match=f"size 5; expected {batch}.*len"):
+def test_len_leaves_the_batch_free(batch):
+    optimized(lambda x: x.view(len(x), 2, 2) / len(x), *rows(batch, 5))
+    assert "len" not in globals()
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_loop_over_rows_fixes_the_batch_and_the_error_says_so(batch):
+    fast = optimized(lambda x: torch.stack([row * 2 for row in x]), *rows(batch))
+    with pytest.raises(fb.InputError, match=f"size 5; expected {batch}.*loop over rows"):
         fast(torch.randn(5, 4))
 
 
@@ -107,13 +113,10 @@ def test_position_table_limits_the_length():
         fast(torch.randn(2, 11))
 
 
-def test_slices_that_clip_at_small_sizes():
-    def function(x):
-        return x[:3].sum(0), x[1:] * 2, x[-2:] + 1
-
-    fast = fb.optimize(function, torch.randn(6, 4))
-    for x in rows(9, 4, 3, 2, 1):
-        assert_like_eager(fast, function, x)
+def test_slice_that_export_takes_to_be_whole_is_refused_where_it_is_not():
+    fast = optimized(lambda x: (x[1:] * 2, x[-2:] + 1), *rows(6, 9, 3, 2))
+    with pytest.raises(fb.InputError, match=r"\bx\b"):
+        fast(torch.randn(1, 4))
 
 
 def add(x, extras):

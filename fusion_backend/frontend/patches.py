@@ -1,0 +1,111 @@
+"""Where export would fix a size, or lose a change, that the model leaves open.
+
+Each patch holds only while the model is traced, and changes no answer.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+STAND_INS = "fusion_backend"  # the namespace of operators that stand for ATen's of the same name
+
+
+@contextlib.contextmanager
+def free_sizes_kept(function: Any, model: nn.Module) -> Iterator[None]:
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    with _symbolic_len(function, model), _WholeRnns() if is_recurrent else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def _symbolic_len(function: Any, model: nn.Module) -> Iterator[None]:
+    """Python's `len` can give nothing but an int, so the model's own files get another."""
+    functions = [function, *{type(module).forward for module in model.modules()}]
+    scopes = (getattr(inspect.unwrap(f), "__globals__", {}) for f in functions)
+    patched = {
+        id(scope): scope
+        for scope in scopes
+        if "len" not in scope and not scope.get("__name__", "torch.").startswith("torch.")
+    }
+    for scope in patched.values():
+        scope["len"] = _len
+    try:
+        yield
+    finally:
+        for scope in patched.values():
+            del scope["len"]
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
+
+
+class _WholeRnns(TorchFunctionMode):
+    """To learn a recurrent layer's shapes export unrolls it, which fixes the length."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stand_in = _recurrent_stand_ins().get(func)
+        if stand_in is None or isinstance(args[3], list | tuple):  # the latter is packed
+            return func(*args, **(kwargs or {}))
+        return stand_in(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _recurrent_stand_ins() -> dict[Any, Callable[..., Any]]:
+    stand_ins = {}
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        schema = str(getattr(torch.ops.aten, name).input._schema)
+        torch.library.define(f"{STAND_INS}::{name}.input", schema[schema.index("(") :])
+        torch.library.register_fake(f"{STAND_INS}::{name}.input", _recurrent_shapes)
+        stand_ins[getattr(torch, name)] = getattr(getattr(torch.ops, STAND_INS), name).input
+    return stand_ins
+
+
+def _recurrent_shapes(x: torch.Tensor, state: Any, *settings: Any) -> tuple[torch.Tensor, ...]:
+    *_, is_bidirectional, _ = settings
+    states = [state] if isinstance(state, torch.Tensor) else state
+    width = states[0].shape[-1] * (2 if is_bidirectional else 1)
+    return x.new_empty(*x.shape[:2], width), *(part.new_empty(part.shape) for part in states)
+
+
+@contextlib.contextmanager
+def assignments_in_place(model: nn.Module) -> Iterator[list[Any]]:
+    """Turn each `self.buffer = value` into a copy: export sees those of the top module alone.
+
+    The list is for the model's outputs, as one of them may be a buffer as it was.
+    """
+    before = [(m._buffers, name, x) for m in model.modules() for name, x in m._buffers.items()]
+    outputs: list[Any] = []
+    yield outputs
+    assigned = [
+        (buffers, name, old, new.clone())
+        for buffers, name, old in before
+        if old is not None and (new := buffers.get(name)) is not None and new is not old
+        if (new.shape, new.dtype) == (old.shape, old.dtype)
+    ]
+    if assigned:
+        outputs[:] = [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]
+    for buffers, name, old, new in assigned:
+        buffers[name] = old
+        with torch.inference_mode(old.is_inference()), torch.no_grad():
+            old.copy_(new)
+
+
+@contextlib.contextmanager
+def inference_weights_frozen(model: nn.Module) -> Iterator[None]:
+    """Export fails on a weight that was made in inference mode and asks for gradients."""
+    weights = [x for x in model.parameters() if x.is_inference() and x.requires_grad]
+    for weight in weights:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        with torch.inference_mode():
+            for weight in weights:
+                weight.requires_grad_(True)
