@@ -41,8 +41,8 @@ class _Pass:
         for node in reversed(nodes):
             while self._is_open(node) and node.kind == "view":
                 node = node.inputs[0]
-            if self._is_written(node):
-                if node not in self._windows:
+            if self._is_written(node) and node not in written:
+                if node not in self._windows or builder.schedule.is_output(node):
                     self._windows[node] = builder.destination(node)
                     self._write(node, self._windows[node])
                 written[node] = self._windows[node]
