@@ -99,7 +99,7 @@ class CompiledGraph:
     def _run_in_torch(self, args: Sequence[Any], reason: str) -> Any:
         if self._is_strict:
             raise FusionError(f"strict is on, and a graph would run in torch: {reason}")
-        result = self._module(*args)
+        result = self._module.forward(*args)
         if reason == _NEEDS_GRADIENTS:
             _warn_of_gradients()
         elif reason not in self._logged and len(self._logged) < _MAX_TEMPLATES:

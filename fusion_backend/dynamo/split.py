@@ -19,7 +19,9 @@ from fusion_backend.dynamo.inputs import Inputs
 
 @dataclass(frozen=True)
 class Split:
-    core: fx.GraphModule  # takes the tensors of `Inputs`, and then its floats
+    """Each is a bare `forward`: a GraphModule prints its code whenever a call of it fails."""
+
+    core: Callable[..., Any]  # takes the tensors of `Inputs`, and then its floats
     tail: Callable[[Sequence[Any], Sequence[Any]], Any]  # dynamo's arguments, the core's results
 
 
@@ -36,7 +38,7 @@ def split(module: fx.GraphModule, inputs: Inputs) -> Split:
             for node, order in tail.wanted
         )
     )
-    return Split(fx.GraphModule(module, core), fx.GraphModule({}, tail.graph).forward)
+    return Split(fx.GraphModule(module, core).forward, fx.GraphModule({}, tail.graph).forward)
 
 
 class _Tail:

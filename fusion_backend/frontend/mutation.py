@@ -6,13 +6,11 @@ and are simply read as their functional twins.
 
 import operator
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-
-from fusion_backend.frontend.aten.layers import training_error
 
 RENORM = torch.ops.aten.embedding_renorm_.default
 _MODE_BLOCKS = (
@@ -46,15 +44,7 @@ def functionalised(program: ExportedProgram) -> ExportedProgram:
         return program
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program = program.run_decompositions({torch.ops.aten.dropout.default: _dropout})
-    return program
-
-
-def _dropout(x: torch.Tensor, probability: float, training: bool) -> torch.Tensor:
-    """Eager returns the tensor itself, where torch's own decomposition would make a copy."""
-    if training and probability:
-        raise training_error("a dropout of the model")
-    return x.view_as(x)
+        return cast(ExportedProgram, program.run_decompositions({}))
 
 
 def _needs_functionalising(graph: fx.Graph) -> bool:

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 STAND_INS = "fusion_backend"  # the namespace of operators that stand for ATen's of the same name
 
 
 @contextlib.contextmanager
-def free_sizes_kept(function: Any, model: nn.Module) -> Iterator[None]:
-    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
-    with _symbolic_len(function, model), _WholeRnns() if is_recurrent else contextlib.nullcontext():
+def while_tracing(function: Any, model: nn.Module) -> Iterator[None]:
+    with _symbolic_len(function, model), _Respelling():
         yield
 
 
@@ -46,25 +46,47 @@ def _len(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
-class _WholeRnns(TorchFunctionMode):
-    """To learn a recurrent layer's shapes export unrolls it, which fixes the length."""
+class _Respelling(TorchFunctionMode):
+    def __init__(self) -> None:
+        self._spellings = _spellings()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        stand_in = _recurrent_stand_ins().get(func)
-        if stand_in is None or isinstance(args[3], list | tuple):  # the latter is packed
-            return func(*args, **(kwargs or {}))
-        return stand_in(*args, **(kwargs or {}))
+        return self._spellings.get(func, func)(*args, **(kwargs or {}))
 
 
 @functools.cache
-def _recurrent_stand_ins() -> dict[Any, Callable[..., Any]]:
-    stand_ins = {}
-    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        schema = str(getattr(torch.ops.aten, name).input._schema)
-        torch.library.define(f"{STAND_INS}::{name}.input", schema[schema.index("(") :])
-        torch.library.register_fake(f"{STAND_INS}::{name}.input", _recurrent_shapes)
-        stand_ins[getattr(torch, name)] = getattr(getattr(torch.ops, STAND_INS), name).input
-    return stand_ins
+def _spellings() -> dict[Any, Callable[..., Any]]:
+    recurrent = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    return {
+        functional.dropout: _dropout,
+        functional.max_pool1d: _max_pool1d,
+        torch.max_pool1d: _max_pool1d,
+        **{getattr(torch, name): _whole_recurrent_layer(name) for name in recurrent},
+    }
+
+
+def _dropout(x: torch.Tensor, p: float, training: bool, inplace: bool) -> torch.Tensor:
+    """Eager returns the tensor itself, so a later change shows in both. Export makes a copy."""
+    return functional.dropout(x, p, training, inplace) if training and p else x
+
+
+def _max_pool1d(*args: Any, **kwargs: Any) -> Any:
+    """The form without indices reads the length as a plain number."""
+    return functional.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
+def _whole_recurrent_layer(name: str) -> Callable[..., Any]:
+    """To learn such a layer's shapes export unrolls it, which fixes the length."""
+    schema = str(getattr(torch.ops.aten, name).input._schema)
+    torch.library.define(f"{STAND_INS}::{name}.input", schema[schema.index("(") :])
+    torch.library.register_fake(f"{STAND_INS}::{name}.input", _recurrent_shapes)
+    stand_in = getattr(getattr(torch.ops, STAND_INS), name).input
+
+    def layer(*args: Any) -> Any:
+        is_packed = isinstance(args[3], list | tuple)
+        return (getattr(torch, name) if is_packed else stand_in)(*args)
+
+    return layer
 
 
 def _recurrent_shapes(x: torch.Tensor, state: Any, *settings: Any) -> tuple[torch.Tensor, ...]:

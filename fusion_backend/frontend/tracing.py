@@ -97,7 +97,7 @@ class Tracer:
         structures = []
 
         def forward(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-            with patches.free_sizes_kept(self._function, self._module):
+            with patches.while_tracing(self._function, self._module):
                 structure, outputs = self._call(inputs)
             structures.append(structure)
             return tuple(outputs)

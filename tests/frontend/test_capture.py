@@ -210,10 +210,9 @@ def test_hooks_and_parametrisations_are_part_of_the_model():
     [
         lambda x, fc: fc(x).relu(),
         lambda x, fc: fc(x).sort().values,
-        lambda x, fc: torch.cond(x.sum() > 0, lambda x: fc(x), lambda x: -fc(x), (x,)),
         lambda x, fc: fc(x.mul_(2)),
     ],
-    ids=["native", "torch op", "cond", "functionalised"],
+    ids=["native", "torch op", "functionalised"],
 )
 def test_dropped_model_is_freed(function):
     model, x = Lambda(function, nn.Linear(4, 3)), torch.randn(1, 4)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import AdditionalInputs, Dim, ShapesCollection
 
 import fusion_backend as fb
-from tests.eager import assert_like_eager, optimized, rows
+from tests.eager import optimized, rows
 from tests.helpers import Lambda, randomise
 
 
@@ -28,6 +28,10 @@ def test_image_size_stays_free_down_to_the_window():
     fast = optimized(model, *(torch.randn(n, 1, h, w) for n, h, w in [(1, 8, 8), (2, 11, 6)]))
     with pytest.raises(fb.InputError, match="dimension 2 has size 2"):
         fast(torch.randn(1, 1, 2, 8))
+
+
+def test_length_stays_free_under_max_pooling():
+    optimized(nn.MaxPool1d(3, 2), torch.randn(1, 2, 9), torch.randn(2, 2, 14))
 
 
 def test_batch_of_one_on_the_second_axis():
