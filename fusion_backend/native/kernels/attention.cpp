@@ -132,7 +132,7 @@ class Attention final : public Step {
         fill_(fill),
         causal_(causal),
         masked_rows_zero_(masked_rows_zero),
-        strips_(query.shape[2]) {
+        strips_(column_strips(query.shape[2])) {
     for (const Operand& mask : masks) masks_.push_back(reads(mask));
     const Index rows = query.shape[3] + value.shape[3] + 3 * kBlockKeys;
     reserve_scratch(count_of({rows, kStripColumns, sizeof(float)}));
@@ -230,7 +230,7 @@ class Attention final : public Step {
   float scale_;
   std::optional<float> fill_;
   bool causal_, masked_rows_zero_;
-  Strips strips_;
+  Pieces strips_;
 };
 
 }  // namespace

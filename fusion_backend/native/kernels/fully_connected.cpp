@@ -17,17 +17,17 @@ class FullyConnected final : public Step {
         addend_(reads(addend)),
         out_(writes(out)),
         clamp_(clamp),
-        blocks_(RowBlocks::cached(out.shape[0], source.shape[1])) {
+        blocks_(cached_row_blocks(out.shape[0], source.shape[1])) {
     const Index depth = panels.shape[1];
     pass_depth_ = ceil_div(
         depth, std::max<Index>(ceil_div(count_of({depth, panels.shape[2]}), kPassFloats), 1));
     streams_rows_ = out.shape[0] > kStreamedRows * 8 * threads &&
                     panels.count() <= 4 * kPassFloats && source.is_dense(1);
-    if (streams_rows_) blocks_ = {out.shape[0], ceil_div(out.shape[0], kStreamedRows)};
+    if (streams_rows_) blocks_ = row_blocks(out.shape[0], ceil_div(out.shape[0], kStreamedRows));
     // A narrow layer has too few panels to keep the threads busy.
     const Index panel_count = std::max<Index>(panels.shape[0], 1);
     const Index wanted = threads > 1 ? ceil_div(kTasksPerThread * threads, panel_count) : 1;
-    if (blocks_.count() < wanted) blocks_ = {out.shape[0], wanted};
+    if (blocks_.count() < wanted) blocks_ = row_blocks(out.shape[0], wanted);
   }
 
   void run(const Frame& frame) const override {
@@ -86,7 +86,7 @@ class FullyConnected final : public Step {
   OptionalOperand bias_, addend_;
   Operand out_;
   Clamp clamp_;
-  RowBlocks blocks_;
+  Pieces blocks_;
   Index pass_depth_;
   // Many rows and few weights: then it is the rows that come from afar, and are fetched ahead.
   bool streams_rows_;

@@ -24,8 +24,8 @@ class Matmul final : public Step {
         column_axis_(out.rank() - 1),
         depth_(a.shape[column_axis_]),
         batch_(count_of(Dims(out.shape.begin(), out.shape.end() - 2))),
-        blocks_(RowBlocks::cached(out.shape[row_axis_], depth_)),
-        strips_(out.shape[column_axis_]) {
+        blocks_(cached_row_blocks(out.shape[row_axis_], depth_)),
+        strips_(column_strips(out.shape[column_axis_])) {
     reserve_scratch(count_of({depth_ + blocks_.largest(), kStripColumns, sizeof(float)}));
   }
 
@@ -82,8 +82,8 @@ class Matmul final : public Step {
   float scale_;
   int row_axis_, column_axis_;
   Index depth_, batch_;
-  RowBlocks blocks_;
-  Strips strips_;
+  Pieces blocks_;
+  Pieces strips_;
 };
 
 }  // namespace

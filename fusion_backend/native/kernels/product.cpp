@@ -158,8 +158,10 @@ void multiply(const Product& product) {
     // Two even strips are faster than a full one and a single vector.
     const bool halve = ceil_div(left, kLanes) == kMaxVectors + 1;
     const Index columns = std::min(left, (halve ? kMaxVectors - 1 : kMaxVectors) * kLanes);
-    float bias[kMaxVectors * kLanes] = {};
-    if (product.bias) {
+    float bias[kMaxVectors * kLanes];
+    if (!product.bias) {
+      for (int j = 0; j < kMaxVectors; ++j) store(bias + j * kLanes, Vec{});
+    } else {
       for_each_vector(columns, [&](Index j, auto lanes) {
         store(bias + j, lanes.load(product.bias + column + j));
       });

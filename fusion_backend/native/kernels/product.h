@@ -1,7 +1,8 @@
 // The matrix product that all our compute-bound kernels are made of.
 #pragma once
 
-#include "core/parallel.h"
+#include <algorithm>
+
 #include "kernels/simd.h"
 
 namespace fusion::FUSION_ISA {
@@ -48,29 +49,40 @@ struct Product {
 
 void multiply(const Product& product);
 
-// Rows cut into blocks of nearly one size, each a whole number of register tiles but for the last.
-class RowBlocks {
+// A length cut into pieces of nearly one size, each a whole number of units but for the last.
+class Pieces {
  public:
-  RowBlocks() = default;
-  RowBlocks(Index rows, Index count)
-      : rows_(rows), tiles_(ceil_div(rows, kStripRows)), count_(std::min(count, tiles_)) {}
-
-  // Blocks that can stay in the second-level cache while the columns go by.
-  static RowBlocks cached(Index rows, Index depth) {
-    constexpr Index kCachedFloats = 64 * 1024;
-    const Index most = std::clamp<Index>(kCachedFloats / std::max<Index>(depth, 1), 64, 256);
-    return {rows, ceil_div(rows, most)};
+  Pieces() = default;
+  Pieces(Index length, Index unit, Index most_pieces) : length_(length), unit_(unit) {
+    const Index units = ceil_div(length, unit);
+    count_ = std::min(most_pieces, units);
+    if (count_ == 0) return;
+    units_each_ = units / count_;
+    longer_pieces_ = units % count_;
   }
 
   Index count() const { return count_; }
-  Index begin(Index block) const {
-    return std::min(rows_, part_begin(tiles_, block, count_) * kStripRows);
+  Index begin(Index piece) const {
+    return std::min(length_, (piece * units_each_ + std::min(piece, longer_pieces_)) * unit_);
   }
-  Index size(Index block) const { return begin(block + 1) - begin(block); }
-  Index largest() const { return count_ > 0 ? size(0) : 0; }
+  Index size(Index piece) const { return begin(piece + 1) - begin(piece); }
+  Index largest() const { return size(0); }
 
  private:
-  Index rows_ = 0, tiles_ = 0, count_ = 0;
+  Index length_ = 0, unit_ = 1, count_ = 0, units_each_ = 0, longer_pieces_ = 0;
 };
+
+inline Pieces row_blocks(Index rows, Index count) { return {rows, kStripRows, count}; }
+
+// Blocks of rows that can stay in the second-level cache while the columns go by.
+inline Pieces cached_row_blocks(Index rows, Index depth) {
+  constexpr Index kCachedFloats = 64 * 1024;
+  const Index most = std::clamp<Index>(kCachedFloats / std::max<Index>(depth, 1), 64, 256);
+  return row_blocks(rows, ceil_div(rows, most));
+}
+
+inline Pieces column_strips(Index columns) {
+  return {columns, kLanes, ceil_div(columns, kStripColumns)};
+}
 
 }  // namespace fusion::FUSION_ISA

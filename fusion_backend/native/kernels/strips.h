@@ -6,24 +6,6 @@
 
 namespace fusion::FUSION_ISA {
 
-// Columns cut into strips of nearly one width, each of whole vectors but for the last.
-class Strips {
- public:
-  explicit Strips(Index columns)
-      : columns_(columns),
-        vectors_(ceil_div(columns, kLanes)),
-        count_(ceil_div(columns, kStripColumns)) {}
-
-  Index count() const { return count_; }
-  Index begin(Index strip) const {
-    return std::min(columns_, part_begin(vectors_, strip, count_) * kLanes);
-  }
-  Index size(Index strip) const { return begin(strip + 1) - begin(strip); }
-
- private:
-  Index columns_, vectors_, count_;
-};
-
 // Fills `rows` rows of `to`, kStripColumns apart, with zeros up to a whole vector.
 inline void pack_strip(const float* from, Index row_stride, Index column_stride, Index rows,
                        Index columns, float* to) {

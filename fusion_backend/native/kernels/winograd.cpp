@@ -123,7 +123,8 @@ class Winograd final : public Step {
         tiles_across_(ceil_div(out.shape[3], kOut)) {
     const Index tiles = count_of({out.shape[0], tiles_down_, tiles_across_});
     shares_block_ = tiles < kBlockTiles * threads;
-    blocks_ = {tiles, shares_block_ ? 1 : round_up(ceil_div(tiles, kBlockTiles), threads)};
+    blocks_ =
+        row_blocks(tiles, shares_block_ ? 1 : round_up(ceil_div(tiles, kBlockTiles), threads));
     // The extra line keeps the 36 points of a tile out of each other's cache sets.
     const auto plane = [&](Index channels) {
       return round_up(count_of({blocks_.largest(), round_up(channels, kLanes)}), 32) + 16;
@@ -289,7 +290,7 @@ class Winograd final : public Step {
   Index top_, left_, inputs_, outputs_, tiles_down_, tiles_across_;
   // With few tiles the threads work on one block together, so that each filter is read just once.
   bool shares_block_;
-  RowBlocks blocks_;
+  Pieces blocks_;
   Index source_plane_, result_plane_;
 };
 

@@ -30,6 +30,8 @@ def _check(node: Node) -> None:
     weight = node.input("weight")
     require(0 not in weight.shape, "its weight is empty")
     require(not any(dims_in(node.attrs)), "an attribute of it depends on a free size")
+    padding = (*node.attrs.get("before", ()), *node.attrs.get("after", ()))
+    require(all(amount >= 0 for amount in padding), "its padding is negative")
 
 
 @lowers("conv conv_transpose", _check, needs_onednn=True)

@@ -30,11 +30,16 @@ from fusion_backend.runtime.views import View
 _TYPICAL_ROWS = 256
 # With fewer rows, reading the weights takes longer than multiplying by them.
 _MEMORY_BOUND_ROWS = 4
+# Up to so many rows our kernel is clearly faster on AVX2: it costs less to start, and it fetches
+# weights that the second-level cache cannot keep ahead of their use.
+_FEW_ROWS, _STREAMED_ROWS = 64, 512
+_CACHED_BYTES = 512 << 10
 
 
 def prefers_own_kernel(rows: int, depth: int, columns: int) -> bool:
     if native.isa() == "avx2":
-        return rows <= 64
+        is_streamed = 4 * depth * columns > _CACHED_BYTES
+        return rows <= (_STREAMED_ROWS if is_streamed else _FEW_ROWS)
     return native.isa() == "avx512" and rows <= _MEMORY_BOUND_ROWS
 
 
