@@ -48,6 +48,11 @@ class Implementation:
         """Whether this is one of oneDNN's plain loops, which are hundreds of times slower."""
         return "ref" in self.name
 
+    @property
+    def generates_post_ops(self) -> bool:
+        """Those built on a plain GEMM may apply post-ops in a scalar loop, which loses NaN."""
+        return not self.is_reference and "gemm" not in self.name.split(":")
+
     def layout(self, arg: int) -> Layout:
         """The layout that an argument must have; of no bytes if it is not taken."""
         borrowed = self._api.call(

@@ -114,16 +114,19 @@ def agrees_with_ours(
 
     That differs with the library's version and with the CPU, so it is tried.
     """
-    theirs, ours = np.empty_like(_PROBE), np.empty_like(_PROBE)
-    column, one = library.strided((_PROBE.size, 1)), library.any_layout((1, 1))
-    product = next(library.inner_product(column, one, None, column, [eltwise], threads=1), None)
+    # A narrower layer would get another kind of implementation.
+    rows, theirs = np.zeros((2, _PROBE.size, 16), np.float32)
+    rows[:, 0], ours = _PROBE, np.empty_like(_PROBE)
+    matrix, ones = library.strided(rows.shape), np.ones((16, 16), np.float32)
+    weights = library.any_layout(ones.shape)
+    product = next(library.inner_product(matrix, weights, None, matrix, [eltwise], threads=1), None)
     if product is None:
         return False
-    weight = library.pack(np.ones((1, 1), np.float32), product.layout(Arg.WEIGHTS), threads=1)
-    product.create().execute({Arg.SRC: _PROBE, Arg.WEIGHTS: weight, Arg.DST: theirs})
+    weight = library.pack(ones, product.layout(Arg.WEIGHTS), threads=1)
+    product.create().execute({Arg.SRC: rows, Arg.WEIGHTS: weight, Arg.DST: theirs})
 
     source, out = (View(slot, 0, "float32", _PROBE.shape, (1,)) for slot in (0, 1))
     program = native.Program(["float32"], [(op, "float32", (0,), immediates)])
     step = native.elementwise(program, [source], out, 1)
     native.Plan([step], [], [], {0: _PROBE, 1: ours}, {}, native.Arenas()).run([], False)
-    return np.allclose(theirs, ours, rtol=1e-5, atol=1e-6, equal_nan=True)
+    return np.allclose(theirs[:, 0], ours, rtol=1e-5, atol=1e-6, equal_nan=True)

@@ -71,7 +71,7 @@ def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> 
     """With all the post-ops that leave oneDNN's best implementation in place."""
     plain = first_fast(operation.implementations(())) or next(operation.implementations(()))
     chosen, over, bound = plain, layer.dead_addend(builder), []
-    if operation.takes_post_ops:
+    if operation.takes_post_ops and plain.generates_post_ops:
         bound = translate(
             builder, library_of(builder), layer, as_matrix=operation.as_matrix, in_place=bool(over)
         )

@@ -35,6 +35,12 @@ def test_each_kind_at_other_sizes_and_with_a_nan(kind):
     check(nn.Sequential(layer, nn.ReLU()), x, others=[other, spoiled])
 
 
+def test_a_layer_that_falls_to_a_plain_gemm_keeps_nan_through_a_sigmoid():
+    x = torch.randn(1, 2, 8)
+    x[0, 1, 3] = math.nan
+    check(nn.Sequential(nn.Conv1d(2, 6, 3, 2, 4, groups=2), nn.Sigmoid()), x)
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_pointwise_on_our_kernel(prefer, stride):
     prefer("own")
