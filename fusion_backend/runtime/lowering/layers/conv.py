@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from fusion_backend import native
 from fusion_backend.decline import require
 from fusion_backend.graph import Array, Node
@@ -65,7 +67,12 @@ class _Convolution:
         if self.transposed:
             before = attrs["padding"]
             after = [a - b for a, b in zip(before, attrs["output_padding"], strict=True)]
+            # oneDNN crops a result but cannot always extend one, so zeros extend the input instead.
+            steps = list(zip(after, attrs["stride"], strict=True))
+            self._extension = [max(0, -(amount // stride)) for amount, stride in steps]
+            after = [amount if amount >= 0 else amount % stride for amount, stride in steps]
         else:
+            self._extension = []
             before, after = attrs["before"], attrs["after"]
         self.window = Window(*map(tuple, (attrs["stride"], attrs["dilation"], before, after)))
 
@@ -91,7 +98,7 @@ class _Convolution:
 
     def emit_direct(self, builder: PlanBuilder, threads: int) -> None:
         library, layer = library_of(builder), self.layer
-        source, bias = builder.dense(self.source, layer.order), bias_of(builder, layer)
+        source, bias = self._dense_source(builder), bias_of(builder, layer)
 
         def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
             return library.convolution(
@@ -114,6 +121,19 @@ class _Convolution:
         name = "deconvolution" if self.transposed else "convolution"
         operation = Operation(name, implementations, operands, takes_post_ops=not self.transposed)
         emit_operation(builder, layer, operation)
+
+    def _dense_source(self, builder: PlanBuilder) -> View:
+        source, order = self.source, self.layer.order
+        if not any(self._extension):
+            return builder.dense(source, order)
+        sizes = map(sum, zip(source.shape[2:], self._extension, strict=True))
+        inner = whole = builder.allocate("float32", (*source.shape[:2], *sizes), order)
+        zero, pairs = builder.constant(np.zeros((), np.float32)), []
+        for axis, size in enumerate(source.shape[2:], 2):
+            border, inner = inner.slice(axis, size, None), inner.slice(axis, 0, size)
+            pairs.append((zero.expand(border.shape), border))
+        builder.copy([(source, inner), *pairs], "pad")
+        return whole
 
     def _weights(self, builder: PlanBuilder, layout: Layout, threads: int) -> View:
         def arrange(weight: Array) -> Array:

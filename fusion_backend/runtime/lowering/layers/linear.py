@@ -34,13 +34,19 @@ _MEMORY_BOUND_ROWS = 4
 # weights that the second-level cache cannot keep ahead of their use.
 _FEW_ROWS, _STREAMED_ROWS = 64, 512
 _CACHED_BYTES = 512 << 10
+# A layer this narrow or shallow is one pass over its rows, and oneDNN may add a copy or a second.
+_THIN = 16
 
 
 def prefers_own_kernel(rows: int, depth: int, columns: int) -> bool:
+    if native.isa() == "portable":
+        return False
+    if min(depth, columns) <= _THIN:
+        return True
     if native.isa() == "avx2":
         is_streamed = 4 * depth * columns > _CACHED_BYTES
         return rows <= (_STREAMED_ROWS if is_streamed else _FEW_ROWS)
-    return native.isa() == "avx512" and rows <= _MEMORY_BOUND_ROWS
+    return rows <= _MEMORY_BOUND_ROWS
 
 
 def work_of(rows: int, depth: int, columns: int) -> int:

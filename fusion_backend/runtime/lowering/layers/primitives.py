@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusion_backend import native
+from fusion_backend.errors import FusionError
 from fusion_backend.graph import Array, Node
 from fusion_backend.onednn import Arg, Implementation, Layout, Library, PostOp, post_op_arg
 from fusion_backend.runtime.builder import PlanBuilder
@@ -69,7 +70,10 @@ class Operation:
 
 def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> None:
     """With all the post-ops that leave oneDNN's best implementation in place."""
-    plain = first_fast(operation.implementations(())) or next(operation.implementations(()))
+    plain = first_fast(operation.implementations(())) or next(operation.implementations(()), None)
+    if plain is None:
+        where = layer.node.module_path or layer.node.name
+        raise FusionError(f"{where}: oneDNN has no {operation.name} of shape {list(layer.shape)}")
     chosen, over, bound = plain, layer.dead_addend(builder), []
     if operation.takes_post_ops and plain.generates_post_ops:
         bound = translate(

@@ -1,17 +1,4 @@
-from torch import nn
-
 from fusion_backend.testing import check_fusion
-
-
-class Lambda(nn.Module):
-    """`function` takes the inputs, and then the layers."""
-
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, *inputs):
-        return self.function(*inputs, *self.layers)
 
 
 def check(model, *inputs, others=(), **options):

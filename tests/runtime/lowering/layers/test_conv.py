@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.runtime.lowering.layers.support import Lambda, check, kernels, steps
+from tests.helpers import Lambda
+from tests.runtime.lowering.layers.support import check, kernels, steps
 
 LAYERS = {
     "1-D": lambda: nn.Conv1d(6, 10, 3, stride=2, padding=1),
@@ -20,6 +21,7 @@ LAYERS = {
     "transposed 1-D": lambda: nn.ConvTranspose1d(6, 4, 4, 2, 1),
     "transposed": lambda: nn.ConvTranspose2d(6, 4, 2, 3, output_padding=(1, 2)),
     "transposed grouped": lambda: nn.ConvTranspose2d(6, 4, 3, 2, 1, 1, groups=2, dilation=2),
+    "transposed and extended": lambda: nn.ConvTranspose2d(6, 2, (3, 2), 1, 0, 1, dilation=2),
     "transposed 3-D": lambda: nn.ConvTranspose3d(6, 3, 2, 2, bias=False),
 }
 

@@ -9,7 +9,8 @@ from fusion_backend import native
 from fusion_backend.onednn import Eltwise
 from fusion_backend.runtime.lowering.layers import panels
 from fusion_backend.runtime.lowering.layers.post_ops import agrees_with_ours
-from tests.runtime.lowering.layers.support import Lambda, check, kernels, steps
+from tests.helpers import Lambda
+from tests.runtime.lowering.layers.support import check, kernels, steps
 
 
 @pytest.fixture(params=["own", "inner_product"])

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.runtime.lowering.layers.support import Lambda, check, kernels, steps
+from tests.helpers import Lambda
+from tests.runtime.lowering.layers.support import check, kernels, steps
 
 
 @pytest.mark.parametrize("kernel", ["own", "onednn"])
