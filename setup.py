@@ -30,8 +30,10 @@ BINDING_FLAGS = [
 # The forms in which each kernel is compiled, from the least demanding to the most.
 ISAS = {"portable": "-DFUSION_LANES=4"}
 if platform.machine() == "x86_64":
-    ISAS["avx2"] = "-DFUSION_LANES=8 -mavx2 -mfma"
-    ISAS["avx512"] = "-DFUSION_LANES=16 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+    ISAS["avx2"] = "-DFUSION_LANES=8 -mavx2 -mfma -mf16c"
+    ISAS["avx512"] = (
+        "-DFUSION_LANES=16 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+    )
 
 
 def sources(folder: str) -> list[Path]:

@@ -29,13 +29,13 @@ def capture(
     """
     from fusion_backend.frontend import capture as frontend  # the first use of torch
 
-    merge_common = config.resolve(options).node_elimination
+    settings = config.resolve(options)
     graph, interface = frontend.capture(
-        model, example_inputs, example_kwargs, dynamic_shapes, merge_common=merge_common
+        model, example_inputs, example_kwargs, dynamic_shapes, settings
     )
     if output_names is not None:
         graph, interface = keep_outputs(graph, interface, output_names)
-    return Symbol(graph, interface)
+    return Symbol(graph, interface)._keeping(options)
 
 
 def get_backend_symbol(sym: Symbol, backend: str | None = None, **options: Any) -> Symbol:

@@ -70,6 +70,13 @@ SETTINGS = (
         "Merge nodes that compute the same from the same values and parameters.",
     ),
     Setting(
+        "safe_accumulation",
+        ("FUSION_SAFE_ACCUMULATION", "MXNET_SAFE_ACCUMULATION", "MXNET_ENFORCE_SAFE_ACCUMULATION"),
+        _switch,
+        False,
+        "Add up float32 in float64: in sums, means, norms, softmax and embedding bags.",
+    ),
+    Setting(
         "disable_patterns",
         ("FUSION_DISABLE_PATTERNS",),
         _names,
@@ -136,6 +143,7 @@ class Options:
 
     backend: tuple[str, ...]
     node_elimination: bool
+    safe_accumulation: bool
     disable_patterns: tuple[str, ...]
     threads: int | None
     strict: bool

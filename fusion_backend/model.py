@@ -36,7 +36,9 @@ class FusedModel:
     def __init__(
         self, symbol: "Symbol", options: Mapping[str, Any], state: Sequence[Any] | None = None
     ) -> None:
-        self._symbol, self._options = symbol, dict(options)
+        # Spelled out, so that a copy computes the same whatever its environment says.
+        options = {**options, "safe_accumulation": bool(symbol._safe_accumulation)}
+        self._symbol, self._options = symbol, options
         self._interface = interface = symbol._interface
         self._machine = Machine(config.resolve(options))
         self._program = Program(symbol._graph, self._machine, native=symbol._is_native)
@@ -84,6 +86,7 @@ class FusedModel:
             list(self._program.torch_ops),
             self._program.kernels(),
             list(self._machine.notes),
+            safe_accumulation=self._machine.options.safe_accumulation,
         )
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:

@@ -63,6 +63,7 @@ class Report:
     torch_ops: list[TorchOp]
     kernels: list[Kernel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    safe_accumulation: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The report in types that JSON has."""
@@ -71,6 +72,8 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"Backend: {', '.join(self.backends) or 'none yet'}"]
+        if self.safe_accumulation:
+            lines.append("Safe accumulation: on")
         sections: dict[str, Sequence[object]] = {
             "Fused": self.fused,
             "Declined": self.declined,

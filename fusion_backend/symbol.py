@@ -1,8 +1,8 @@
 """A captured model: its graph, how it is called, and what the backends did to it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from fusion_backend import config, onednn
@@ -23,6 +23,7 @@ class Symbol:
     _interface: Interface
     _backends: tuple[str, ...] = ()
     _declined: tuple[Declined, ...] = ()
+    _safe_accumulation: bool | None = None  # None until an argument or a variable gives it
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -38,11 +39,11 @@ class Symbol:
             self._graph, config.resolve({"backend": backend, **options})
         )
         earlier = () if NONE in backends else self._declined
-        return Symbol(
-            graph,
-            self._interface,
-            (*self._backends, *backends),
-            tuple(dict.fromkeys((*earlier, *declined))),
+        return replace(
+            self._keeping(options),
+            _graph=graph,
+            _backends=(*self._backends, *backends),
+            _declined=tuple(dict.fromkeys((*earlier, *declined))),
         )
 
     def bind(self, **options: Any) -> FusedModel:
@@ -50,15 +51,29 @@ class Symbol:
         if not self._backends or options.get("backend"):
             return FusedModel(self.get_backend_symbol(**options), options)
         graph = roll_back(self._graph, config.resolve(options))
-        rolled_back = Symbol(graph, self._interface, self._backends, self._declined)
-        return FusedModel(self if graph is self._graph else rolled_back, options)
+        rolled_back = self if graph is self._graph else replace(self, _graph=graph)
+        return FusedModel(rolled_back._keeping(options), options)
 
     def report(self) -> Report:
         has_onednn = onednn.load(config.resolve({}).onednn_library) is not None
-        torch_ops = list_torch_ops(self._graph, native=self._is_native, has_onednn=has_onednn)
-        return Report(
-            list(self._backends), fused_nodes(self._graph), list(self._declined), torch_ops
+        safe = bool(self._keeping({})._safe_accumulation)
+        torch_ops = list_torch_ops(
+            self._graph, native=self._is_native, has_onednn=has_onednn, safe=safe
         )
+        return Report(
+            list(self._backends),
+            fused_nodes(self._graph),
+            list(self._declined),
+            torch_ops,
+            safe_accumulation=safe,
+        )
+
+    def _keeping(self, options: Mapping[str, Any]) -> Self:
+        """With safe accumulation as an argument says, else as it was, else as a variable says."""
+        settings = config.resolve({"safe_accumulation": options.get("safe_accumulation")})
+        source = settings.sources.get("safe_accumulation")
+        is_given = source == "safe_accumulation" or (source and self._safe_accumulation is None)
+        return replace(self, _safe_accumulation=settings.safe_accumulation) if is_given else self
 
     @property
     def _is_native(self) -> bool:

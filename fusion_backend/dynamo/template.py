@@ -97,7 +97,7 @@ class Template:
         data = self._graph.inputs[: len(self._interface.limits.inputs)]
         constants = [snapshot.constant(*pair) for pair in zip(weights, self._names, strict=True)]
         graph = Graph(data, self._graph.replay([*data, *constants], lambda node, inputs: None))
-        graph = simplified(graph, merge_common=options.node_elimination)
+        graph = simplified(graph, options)
         model = Symbol(graph, self._interface).bind(**self._options)
         log_decision(f"torch.compile bound {model!r}", options.verbose)
         for entry in model.report().torch_ops:

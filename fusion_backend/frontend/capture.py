@@ -10,6 +10,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 
 from fusion_backend.calling.interface import Interface
+from fusion_backend.config import Options
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend import inspection, trials
 from fusion_backend.frontend.evaluate import evaluate_constant
@@ -17,7 +18,8 @@ from fusion_backend.frontend.example import Example
 from fusion_backend.frontend.exported import load_program, trace_of_program
 from fusion_backend.frontend.free_sizes import free_axes, trace_with_free_sizes
 from fusion_backend.frontend.tracing import Trace, Tracer
-from fusion_backend.graph import Graph
+from fusion_backend.graph import Array, Graph, Node
+from fusion_backend.graph.accumulation import widened
 from fusion_backend.graph.simplify import simplify
 
 
@@ -26,8 +28,7 @@ def capture(
     example_inputs: Any,
     example_kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
-    *,
-    merge_common: bool,
+    options: Options,
 ) -> tuple[Graph, Interface]:
     if not isinstance(model, str | os.PathLike | ExportedProgram):
         trace = trace_model(model, _as_tuple(example_inputs), example_kwargs, dynamic_shapes)
@@ -37,12 +38,15 @@ def capture(
         with _exporting():
             program = model if isinstance(model, ExportedProgram) else load_program(model)
             trace = trace_of_program(program)
-    return simplified(trace.graph, merge_common=merge_common), trace.interface
+    return simplified(trace.graph, options), trace.interface
 
 
-def simplified(graph: Graph, *, merge_common: bool) -> Graph:
+def simplified(graph: Graph, options: Options) -> Graph:
+    def evaluator(node: Node) -> Array | list[Array] | None:
+        return evaluate_constant(widened(node) if options.safe_accumulation else node)
+
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return simplify(graph, evaluate_constant, merge_common=merge_common)
+        return simplify(graph, evaluator, merge_common=options.node_elimination)
 
 
 def trace_model(

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from fusion_backend.frontend.arrays import to_array, to_tensor, torch_dtype
 from fusion_backend.graph import Array, Dim, Graph, Node, dims, dtypes
+from fusion_backend.graph.accumulation import WIDE
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> Any:
     elif node.op in _BY_TYPE:
         shape = dims.evaluate(node.shape, sizes)
         value = _BY_TYPE[node.op](shape, torch_dtype(node.dtype), *inputs, **attrs)
+    elif attrs.pop(WIDE, False):
+        inputs = [x.double() if x.dtype == torch.float32 else x for x in inputs]
+        value = _OPS[node.op](*inputs, **attrs).float()
     else:
         value = _OPS[node.op](*inputs, **attrs)
     for axis, size in enumerate(node.shape):

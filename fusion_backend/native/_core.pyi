@@ -94,23 +94,32 @@ def reduce(
     axes: Sequence[int],
     out: Operand,
     threads: int,
+    wide: bool = False,
 ) -> Step:
-    """`out` has size 1 on `axes`. float32; sum, max and min also take int64, max and min bool."""
+    """`out` has size 1 on `axes`. float32; sum, max and min also take int64, max and min bool.
+
+    With `wide`, here and below, sums of float32 are kept in float64, and rounded once at the end.
+    """
 
 def cumsum(source: Operand, axis: int, out: Operand, threads: int) -> Step:
     """float32 or int64."""
 
-def softmax(source: Operand, axis: int, log: bool, out: Operand, threads: int) -> Step: ...
+def softmax(
+    source: Operand, axis: int, log: bool, out: Operand, threads: int, wide: bool = False
+) -> Step: ...
 def lookups(
     fields: Sequence[tuple[Sequence[Term], Reduction, Operand]],
     dense: Sequence[tuple[Operand, Operand]],
     threads: int,
+    wide: bool = False,
 ) -> Step:
     """One pass over blocks of rows, with every id checked.
 
     A field's destination [R, C, W] gets the reduction, over its terms and their L, of the rows
     that the ids name, or zeros where there are none. A dense pair is a source [R, C, W] of any
     dtype and its float32 destination. R, C and W may differ from field to field.
+
+    A max takes no weights. As in eager, it is NaN only where the first of its rows is.
     """
 
 def embedding_bag(
@@ -122,6 +131,7 @@ def embedding_bag(
     reduction: Reduction,
     out: Operand,
     threads: int,
+    wide: bool = False,
 ) -> Step:
     """Bag b of `out` [B, W] reduces ids[starts[b]:starts[b + 1]], or to the end if there is no
     such start. Source 1 of an IdError is a start that is out of order or range, or a first
@@ -150,6 +160,7 @@ def normalize(
     center: bool,
     out: Operand,
     threads: int,
+    wide: bool = False,
 ) -> Step:
     """Layer norm of source + residual over the last axis of [R, W]; RMS norm if not `center`."""
 

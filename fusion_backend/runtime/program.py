@@ -14,24 +14,29 @@ from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
 from fusion_backend.runtime.lowering import why_not_native
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.rewrites import rewrite_for_speed
+from fusion_backend.runtime.rewrites.accumulation import hides_a_reduction, widen_accumulators
 from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
 from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.segment import Segment
 from fusion_backend.runtime.units import Unit, find_units
 
 
-def list_torch_ops(graph: Graph, *, native: bool, has_onednn: bool) -> list[TorchOp]:
+def list_torch_ops(graph: Graph, *, native: bool, has_onednn: bool, safe: bool) -> list[TorchOp]:
     """What would run in torch if `graph` were bound."""
-    return _listed(_torch_nodes(_open(graph, native), native, has_onednn))
+    return _listed(_torch_nodes(_open(graph, native, safe), native, has_onednn))
 
 
-def _open(graph: Graph, native: bool) -> Graph:
+def _open(graph: Graph, native: bool, safe: bool) -> Graph:
     """The graph with each fused node's body in its place. Those with a Python kernel stay."""
 
     def body(node: Node) -> Graph | None:
+        if safe and hides_a_reduction(node):
+            return node.subgraph
         return node._fusion.body if node._fusion and not node._fusion.kernel else None
 
-    return decompose_batch_norms(inline(graph, body, rename=True)) if native else graph
+    if native:
+        graph = decompose_batch_norms(inline(graph, body, rename=True))
+    return widen_accumulators(graph) if safe else graph
 
 
 def _torch_nodes(graph: Graph, native: bool, has_onednn: bool) -> dict[Node, str]:
@@ -55,7 +60,8 @@ def _has_python_kernel(node: Node) -> bool:
 
 class Program:
     def __init__(self, graph: Graph, machine: Machine, *, native: bool) -> None:
-        graph, has_onednn = _open(graph, native), machine.library is not None
+        graph = _open(graph, native, machine.options.safe_accumulation)
+        has_onednn = machine.library is not None
         self._graph = graph = rewrite_for_speed(graph, machine) if native and has_onednn else graph
         in_torch = _torch_nodes(graph, native, has_onednn)
         self.torch_ops = _listed(in_torch)

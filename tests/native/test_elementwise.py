@@ -163,6 +163,14 @@ def test_every_half_and_every_tie_between_two(isa, dtype):
     x = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1])])
     assert_equal(apply("cast", [x], dtype), x.to(dtype))
 
+    # There and back is one loop, also where the narrow value has a second reader.
+    pair = [("cast", name_of(dtype), (0,), ()), ("cast", "float32", (1,), ())]
+    again = [("cast", "float64", (1,), ()), ("cast", "float32", (3,), ())]
+    for instructions in (pair, [*pair, *again, ("maximum", "float32", (2, 4), ())]):
+        slots, program = Slots(), native.Program(["float32"], instructions)
+        step = native.elementwise(program, [slots(x)], slots.out(x.shape), 1)
+        assert_equal(slots.run(step), x.to(dtype).float())
+
 
 SHAPES = [(), (0, 3), (1,), (2051,), (700, 2), (9, 130), (3, 1500), (2, 5, 7, 19), (40, 3, 2)]
 

@@ -38,18 +38,19 @@ def test_wide_and_deep(threads, batch):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
-def test_reduction_over_terms(threads, reduction, layout):
+@pytest.mark.parametrize("wide", [False, True])
+def test_reduction_over_terms(threads, reduction, layout, wide):
     for rows, columns, width in [(1, 1, 1030), (3, 1, 200), (70, 3, 7), (2, 90, 33), (4, 2, 0)]:
         slots, terms, gathered = Slots(), [], []
         for length in (3, 0, 1):
             table = lay_out(torch.randn(9, width), layout)
-            table[8, :1] = math.nan
+            table[8, :1] = -math.inf if reduction == "max" else math.nan
             ids = lay_out(torch.randint(5, (rows, columns, length)), layout)
             offsets = torch.randint(5, (columns, length))
             terms.append(term(slots, table, ids, offsets))
             gathered.append(table[ids + offsets])
         out = slots.out((rows, columns, width), layout=layout)
-        actual = slots.run(native.lookups([(terms, reduction, out)], [], threads))
+        actual = slots.run(native.lookups([(terms, reduction, out)], [], threads, wide))
         expected = getattr(torch.cat(gathered, 2), reduction.replace("max", "amax"))(2)
         assert_close(actual, expected)
 
@@ -70,6 +71,34 @@ def test_terms_with_and_without_weights(threads, layout):
     terms = [term(slots, table, ids, weights=weights), term(slots, table, ids[..., :1])]
     actual = slots.run(native.lookups([(terms, "sum", slots.out((5, 2, 19)))], [], threads))
     assert_close(actual, (table[ids] * weights[..., None]).sum(2) + table[ids[..., 0]])
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "spaced"])
+def test_max_keeps_a_nan_only_from_its_first_row(threads, layout):
+    table, slots = lay_out(torch.randn(4, 270), layout), Slots()
+    table[2, ::3], table[3, ::2] = math.nan, -math.inf
+    ids = torch.randint(4, (60, 20))
+    ids[:3, :2] = torch.tensor([[2, 0], [0, 2], [1, 2]])
+    field = [term(slots, table, ids[:, None], skip=1)], "max", slots.out((60, 1, 270))
+    expected = F.embedding_bag(ids, table, mode="max", padding_idx=1)
+    assert expected[:3, 0].isnan().tolist() == [True, False, True]
+    assert_equal(slots.run(native.lookups([field], [], threads))[:, 0], expected)
+
+
+def test_max_takes_no_weights():
+    slots, ids = Slots(), torch.zeros(1, 1, 2)
+    field = [term(slots, torch.ones(3, 4), ids, weights=ids)], "max", slots.out((1, 1, 4))
+    with pytest.raises(ValueError, match="takes no weights"):
+        native.lookups([field], [], 1)
+
+
+def test_wide_sum_with_weights_and_skipped_ids(threads):
+    table, ids, weights = torch.randn(3, 300), torch.randint(3, (40, 4)), torch.randn(40, 4)
+    ids[0], slots = 1, Slots()
+    terms = [term(slots, table, ids[:, None], weights=weights[:, None], skip=1)]
+    step = native.lookups([(terms, "sum", slots.out((40, 1, 300)))], [], threads, wide=True)
+    exact = (table.double()[ids] * (weights * (ids != 1))[..., None]).sum(1)
+    assert_close(slots.run(step)[:, 0], exact.float(), rtol=1.2e-7, atol=0)
 
 
 def test_field_without_terms_is_zero(threads):

@@ -18,11 +18,11 @@ EAGER = {
 AXES = [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)]
 
 
-def reduce(op, x, axes, threads):
+def reduce(op, x, axes, threads, wide=False):
     slots = Slots()
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     out = slots.out(shape, x.dtype, "padded")
-    return slots.run(native.reduce(op, slots(x), axes, out, threads))
+    return slots.run(native.reduce(op, slots(x), axes, out, threads, wide))
 
 
 @pytest.mark.parametrize("op", EAGER)
@@ -48,6 +48,16 @@ def test_long_sum_stays_accurate(threads, axis):
     expected = x.double().sum(axis, True).float()
     assert_close(reduce("sum", x, (axis,), threads), expected, rtol=1e-6)
     assert_close(reduce("sum", x[:, :1], (0,), threads), x[:, :1].double().sum(0, True).float())
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "norm1", "norm2"])
+def test_wide_result_is_rounded_once(threads, op):
+    for shape, layout in itertools.product([(5, 70, 2), (37, 3, 75), (2, 0, 3)], LAYOUTS):
+        x = torch.randn(shape) * 1e25
+        x[0, :1, 0], x[1, :1, 1] = math.nan, math.inf
+        for source, axes in itertools.product([x, x[2:]], AXES):
+            actual = reduce(op, lay_out(source, layout), axes, threads, wide=True)
+            assert_close(actual, EAGER[op](source.double(), axes, True).float(), rtol=1.2e-7)
 
 
 def test_integers_and_bools(threads):

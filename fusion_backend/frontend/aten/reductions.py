@@ -5,7 +5,7 @@ from typing import Any
 
 from fusion_backend.decline import require
 from fusion_backend.frontend.aten.table import Type, axis_of, converts, operand
-from fusion_backend.graph import Dim, Node
+from fusion_backend.graph import Dim, Node, dtypes
 from fusion_backend.graph.build import apply, cast
 from fusion_backend.graph.dims import product
 
@@ -49,12 +49,28 @@ def _all(out: Type, x: Node, *args: Any) -> Node:
 
 
 @converts("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")
+@converts("norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype")
 def _norm(
     out: Type, x: Node, order: Any, dims: Any = None, keepdim: bool = False, **_: Any
 ) -> Node:
     require(order in (None, 1, 2), f"we have no norm of order {order}")
-    require(x.dtype == out.dtype, "it changes the dtype")
+    require(x.dtype in dtypes.FLOATS, f"we have no norm of {x.dtype}")
+    x = cast(x, out.dtype)
     return out.emit("norm", x, axes=_axes(x, dims), keepdim=keepdim, order=int(order or 2))
+
+
+converts("frobenius_norm.dim")(lambda out, x, *args: _norm(out, x, 2, *args))
+
+
+@converts("linalg_norm linalg_norm.ord_str linalg_matrix_norm.str_ord")
+def _vector_or_matrix_norm(
+    out: Type, x: Node, order: Any, dims: Any, keepdim: bool, **_: Any
+) -> Node:
+    """Over two axes, a number names a norm of matrices. Only Frobenius's is one of vectors too."""
+    if order in (None, "fro"):
+        return _norm(out, x, 2, dims, keepdim)
+    require(len(_axes(x, dims)) == 1, f"we have no matrix norm of order {order}")
+    return _norm(out, x, order, dims, keepdim)
 
 
 @converts("var.correction var.dim")

@@ -14,6 +14,7 @@ std::optional<Isa> chosen;
 
 Isa supported_by_cpu() {
 #ifdef __x86_64__
+  // Every CPU that has these two has F16C, which older versions of Clang cannot ask for.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::portable;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

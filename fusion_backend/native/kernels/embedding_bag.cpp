@@ -19,14 +19,15 @@ Operand as_cells(Operand list, const char* role) {
 class EmbeddingBag : public Step {
  public:
   EmbeddingBag(const Term& term, const Operand& starts, Reduction reduction, const Operand& out,
-               int threads)
+               int threads, bool wide)
       : Step(kernel_name("embedding_bag"), threads),
         term_{reads(term.table), reads(term.ids), {}, reads(term.weights), term.skip},
         finder_(term),
         starts_(reads(starts)),
         out_(writes(out)),
-        reduction_(reduction) {
-    check_row_reduction(reduction);
+        reduction_(reduction),
+        wide_(wide) {
+    check_row_reduction(reduction, term.weights.has_value());
     starts.expect_rank("starts", 1);
     require(starts.shape[0] >= bags(), "each bag needs a start");
     reserve_scratch(0, (bags() + 1) * sizeof(Index) + id_count() * RowList::kEntryBytes);
@@ -51,8 +52,8 @@ class EmbeddingBag : public Step {
           listed += cells.count;
         }
         const Tile target{frame.data<float>(out_) + bag * out_.strides[0], 0, out_.strides[1]};
-        reduce_rows(reduction_, list.from(starts[bag]), starts[bag + 1] - starts[bag], target, 1,
-                    out_.shape[1]);
+        reduce_rows(reduction_, wide_, list.from(starts[bag]), starts[bag + 1] - starts[bag],
+                    target, 1, out_.shape[1]);
       }
     });
     if (failed) report(find_bad_id(frame, term_, 0, starts[bags()]));
@@ -80,18 +81,19 @@ class EmbeddingBag : public Step {
   RowFinder finder_;
   Operand starts_, out_;
   Reduction reduction_;
+  bool wide_;
 };
 
 }  // namespace
 
 StepPtr embedding_bag(const Operand& table, const Operand& ids, const Operand& starts,
                       const OptionalOperand& weights, std::optional<Index> skip,
-                      Reduction reduction, const Operand& out, int threads) {
+                      Reduction reduction, const Operand& out, int threads, bool wide) {
   Term term{table, as_cells(ids, "ids"), {}, {}, skip};
   if (weights) term.weights = as_cells(*weights, "weights");
   out.expect("out", DType::float32, 2);
   check_term(term, {ids.shape[0], 1, out.shape[1]});
-  return std::make_unique<EmbeddingBag>(term, starts, reduction, out, threads);
+  return std::make_unique<EmbeddingBag>(term, starts, reduction, out, threads, wide);
 }
 
 }  // namespace fusion::FUSION_ISA

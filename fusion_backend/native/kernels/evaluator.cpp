@@ -38,6 +38,18 @@ Operation choose_operation(const Program& program, const Instruction& instructio
   return find_operation(instruction.op, program.dtype_of(last), instruction.dtype);
 }
 
+// The cast from float32 that `instruction` takes back to float32, if it does that.
+const Instruction* undone_cast(const Program& program, const Instruction& instruction) {
+  const int source = instruction.arguments[0] - program.input_count();
+  if (instruction.op != Op::cast || instruction.dtype != DType::float32 || source < 0) {
+    return nullptr;
+  }
+  const Instruction& first = program.instructions()[source];
+  const bool is_undone =
+      first.op == Op::cast && program.dtype_of(first.arguments[0]) == DType::float32;
+  return is_undone ? &first : nullptr;
+}
+
 bool is_packed(const Tile& tile, Index rows, Index columns) {
   return (columns == 1 || tile.column_stride == 1) && (rows == 1 || tile.row_stride == columns);
 }
@@ -61,9 +73,24 @@ Evaluator::Evaluator(const Program& program) : input_count_(program.input_count(
     std::copy(instruction.arguments.begin(), instruction.arguments.end(), call.arguments);
     std::transform(instruction.immediates.begin(), instruction.immediates.end(), call.immediates,
                    as_float);
+    const Instruction* cast = undone_cast(program, instruction);
+    if (Operation rounding = cast ? find_rounding(cast->dtype) : nullptr) {
+      call.operation = rounding;
+      call.arguments[0] = cast->arguments[0];
+    }
     calls_.push_back(call);
   }
+  drop_unread_calls(program.value_count());
   place_values(program);
+}
+
+void Evaluator::drop_unread_calls(int value_count) {
+  std::vector<bool> is_read(value_count);
+  is_read.back() = true;
+  for (const Call& call : calls_) {
+    for (int argument : call.arguments) is_read[argument] = true;
+  }
+  std::erase_if(calls_, [&](const Call& call) { return !is_read[call.result]; });
 }
 
 // Inputs and constants keep their blocks. A result's block is free again after its last reader.

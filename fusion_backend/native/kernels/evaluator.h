@@ -33,6 +33,7 @@ class Evaluator {
     float immediates[3];
   };
 
+  void drop_unread_calls(int value_count);
   void place_values(const Program& program);
 
   int input_count_;

@@ -47,20 +47,21 @@ FUSION_KERNEL(StepPtr copy(const std::vector<OperandPair>& pairs, int threads))
 FUSION_KERNEL(StepPtr elementwise(const Program& program, const std::vector<Operand>& inputs,
                                   const Operand& out, int threads))
 FUSION_KERNEL(StepPtr reduce(Reduction op, const Operand& source, const std::vector<int>& axes,
-                             const Operand& out, int threads))
+                             const Operand& out, int threads, bool wide))
 FUSION_KERNEL(StepPtr cumsum(const Operand& source, int axis, const Operand& out, int threads))
 FUSION_KERNEL(StepPtr softmax(const Operand& source, int axis, bool log, const Operand& out,
-                              int threads))
+                              int threads, bool wide))
 FUSION_KERNEL(StepPtr lookups(const std::vector<Field>& fields,
-                              const std::vector<OperandPair>& dense, int threads))
+                              const std::vector<OperandPair>& dense, int threads, bool wide))
 FUSION_KERNEL(StepPtr embedding_bag(const Operand& table, const Operand& ids, const Operand& starts,
                                     const OptionalOperand& weights, std::optional<Index> skip,
-                                    Reduction reduction, const Operand& out, int threads))
+                                    Reduction reduction, const Operand& out, int threads,
+                                    bool wide))
 FUSION_KERNEL(StepPtr take(const Operand& source, const std::vector<TakeIndex>& indices, bool wrap,
                            const Operand& out, int threads))
 FUSION_KERNEL(StepPtr normalize(const Operand& source, const OptionalOperand& residual,
                                 const OptionalOperand& weight, const OptionalOperand& bias,
-                                float eps, bool center, const Operand& out, int threads))
+                                float eps, bool center, const Operand& out, int threads, bool wide))
 FUSION_KERNEL(StepPtr group_norm(const Operand& source, Index groups, const OptionalOperand& weight,
                                  const OptionalOperand& bias, float eps, const Operand& out,
                                  int threads))

@@ -13,8 +13,9 @@ namespace {
 // destination of a block of rows pass through the cache once.
 class Lookups : public Step {
  public:
-  Lookups(const std::vector<Field>& fields, const std::vector<OperandPair>& dense, int threads)
-      : Step(kernel_name("lookups"), threads) {
+  Lookups(const std::vector<Field>& fields, const std::vector<OperandPair>& dense, int threads,
+          bool wide)
+      : Step(kernel_name("lookups"), threads), wide_(wide) {
     for (const Field& field : fields) add_field(field);
     for (const auto& [from, to] : dense) add_dense(from, to);
 
@@ -64,7 +65,6 @@ class Lookups : public Step {
 
   void add_field(const Field& field) {
     writes(field.out).expect("a field's destination", DType::float32, 3);
-    check_row_reduction(field.reduction);
     const Dims& shape = field.out.shape;
     Lookup lookup{.out = Grid<float>(field.out),
                   .cells = shape[0] * shape[1],
@@ -82,6 +82,7 @@ class Lookups : public Step {
       lookup.weighted |= term.weights.has_value();
       lookup.strided |= !term.table.is_dense(1);
     }
+    check_row_reduction(field.reduction, lookup.weighted);
     // The rows that a block prefetches should still be in the cache when they are read.
     constexpr Index kBlockRows = 256;
     lookup.block = ceil_div(kBlockRows, std::max<Index>(lookup.length, 1));
@@ -129,8 +130,8 @@ class Lookups : public Step {
     return look_up(frame, lookup, begin, end, 0, width, scratch);
   }
 
-  static bool look_up(const Frame& frame, const Lookup& lookup, Index begin, Index end,
-                      Index first_column, Index end_column, std::byte* scratch) {
+  bool look_up(const Frame& frame, const Lookup& lookup, Index begin, Index end, Index first_column,
+               Index end_column, std::byte* scratch) const {
     const Index columns = lookup.columns;
     const Index* strides = lookup.out.strides;
     const RowList list =
@@ -152,8 +153,8 @@ class Lookups : public Step {
         const Index run = columns == 1 ? count : std::min(columns - column, count - done);
         const Tile tile{out + row * strides[0] + column * strides[1], strides[columns == 1 ? 0 : 1],
                         strides[2]};
-        reduce_rows(lookup.reduction, list.from(done * lookup.length), lookup.length, tile, run,
-                    end_column - first_column);
+        reduce_rows(lookup.reduction, wide_, list.from(done * lookup.length), lookup.length, tile,
+                    run, end_column - first_column);
         done += run;
         column = 0;
       }
@@ -175,13 +176,14 @@ class Lookups : public Step {
   std::vector<Term> terms_;  // of all fields, for reporting an id
   std::vector<Dense> dense_;
   Index slices_;
+  bool wide_;
 };
 
 }  // namespace
 
 StepPtr lookups(const std::vector<Field>& fields, const std::vector<OperandPair>& dense,
-                int threads) {
-  return std::make_unique<Lookups>(fields, dense, threads);
+                int threads, bool wide) {
+  return std::make_unique<Lookups>(fields, dense, threads, wide);
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -8,7 +8,8 @@ namespace {
 class Normalize : public Step {
  public:
   Normalize(const Operand& source, const OptionalOperand& residual, const OptionalOperand& weight,
-            const OptionalOperand& bias, float eps, bool center, const Operand& out, int threads)
+            const OptionalOperand& bias, float eps, bool center, const Operand& out, int threads,
+            bool wide)
       : Step(kernel_name("normalize"), threads),
         source_(reads(source)),
         out_(writes(out)),
@@ -16,7 +17,8 @@ class Normalize : public Step {
         weight_(reads(weight)),
         bias_(reads(bias)),
         eps_(eps),
-        center_(center) {
+        center_(center),
+        wide_(wide) {
     out.expect("out", DType::float32, 2);
     width_ = out.shape[1];
     const auto check = [](const char* role, const OptionalOperand& operand, const Dims& shape) {
@@ -73,8 +75,14 @@ class Normalize : public Step {
       });
       x = buffer;
     }
-    const float mean = center_ ? mean_of(x, width_) : 0;
-    const float scale = 1 / __builtin_sqrtf(mean_square(x, width_, mean) + eps_);
+    float mean = 0, scale = 1;
+    if (wide_) {
+      standardize_wide(x, buffer);
+      x = buffer;
+    } else {
+      mean = center_ ? mean_of(x, width_) : 0;
+      scale = 1 / __builtin_sqrtf(mean_square(x, width_, mean) + eps_);
+    }
     for_each_vector(width_, [=](Index i, auto lanes) {
       Vec value = (lanes.load(x + i) - mean) * scale;
       if (weight) value *= lanes.load(weight + i);
@@ -83,10 +91,18 @@ class Normalize : public Step {
     });
   }
 
+  // Neither statistic is rounded to float32, where the mean of large numbers would lose its digits.
+  __attribute__((noinline)) void standardize_wide(const float* x, float* y) const {
+    const double mean = center_ ? wide_sum(width_, [=](Index i) { return x[i]; }) / width_ : 0;
+    const double squares = wide_sum(width_, [=](Index i) { return (x[i] - mean) * (x[i] - mean); });
+    const double scale = 1 / __builtin_sqrt(squares / width_ + eps_);
+    for (Index i = 0; i < width_; ++i) y[i] = (x[i] - mean) * scale;
+  }
+
   Operand source_, out_;
   OptionalOperand residual_, weight_, bias_;
   float eps_;
-  bool center_;
+  bool center_, wide_;
   Index width_;
 };
 
@@ -94,8 +110,9 @@ class Normalize : public Step {
 
 StepPtr normalize(const Operand& source, const OptionalOperand& residual,
                   const OptionalOperand& weight, const OptionalOperand& bias, float eps,
-                  bool center, const Operand& out, int threads) {
-  return std::make_unique<Normalize>(source, residual, weight, bias, eps, center, out, threads);
+                  bool center, const Operand& out, int threads, bool wide) {
+  return std::make_unique<Normalize>(source, residual, weight, bias, eps, center, out, threads,
+                                     wide);
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -1,5 +1,9 @@
 #include "kernels/operations.h"
 
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
 #include "kernels/convert.h"
 #include "kernels/vector_math.h"
 
@@ -65,7 +69,34 @@ void sine_of_any(void* out, const void* const* arguments, const float*, Index co
   });
 }
 
+// From float32 to float16, back, or there and back. No compiler finds F16C's instructions alone.
+template <class From, class To>
+void through_float16(void* out, const void* const* arguments, const float*, Index count) {
+  const From* from = static_cast<const From*>(arguments[0]);
+  To* to = static_cast<To*>(out);
+  Index i = 0;
+#ifdef __F16C__
+  for (; i + 8 <= count; i += 8) {
+    __m128i halves;
+    if constexpr (std::is_same_v<From, float>) {
+      halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+    } else {
+      std::memcpy(&halves, from + i, sizeof halves);
+    }
+    if constexpr (std::is_same_v<To, float>) {
+      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
+    } else {
+      std::memcpy(to + i, &halves, sizeof halves);
+    }
+  }
+#endif
+#pragma omp simd
+  for (Index rest = i; rest < count; ++rest) to[rest] = convert<To>(convert<Float16>(from[rest]));
+}
+
 Operation find_cast(DType from, DType to) {
+  if (from == DType::float32 && to == DType::float16) return through_float16<float, Float16>;
+  if (from == DType::float16 && to == DType::float32) return through_float16<Float16, float>;
   return with_type(from, [&]<class From>(From) {
     return with_type(
         to, []<class To>(To) { return each<From>([](From x) { return convert<To>(x); }); });
@@ -245,6 +276,15 @@ Operation find_operation(Op op, DType operands, DType result) {
   return with_type(operands, [&]<class T>(T) {
     if constexpr (std::is_integral_v<T>) return find_integer<T>(op);
     return std::is_same_v<T, Bool> ? find_logical(op) : find_float(op);
+  });
+}
+
+Operation find_rounding(DType narrow) {
+  if (narrow == DType::float16) return through_float16<float, float>;
+  if (narrow != DType::bfloat16) return nullptr;
+  return vectors([](Vec x) {
+    const BitsVec bits = BitsVec(x);
+    return x == x ? Vec((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : splat(kNaN);
   });
 }
 

@@ -15,4 +15,7 @@ Operation find_operation(Op op, DType operands, DType result);
 // A loop that is faster than pow for this exponent, as eager has too, or null.
 Operation find_power(float exponent);
 
+// float32 to `narrow` and back, in one loop. Null unless that is a 16-bit float.
+Operation find_rounding(DType narrow);
+
 }  // namespace fusion::FUSION_ISA

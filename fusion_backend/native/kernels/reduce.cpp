@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "core/parallel.h"
 #include "kernels/kernels.h"
 #include "kernels/summation.h"
@@ -10,6 +12,7 @@ namespace {
 template <class T>
 struct Sum {
   using Element = T;
+  using Total = T;
   static constexpr T kIdentity = 0;
   static auto term(auto x) { return x; }
   static auto combine(auto a, auto b) { return a + b; }
@@ -17,11 +20,17 @@ struct Sum {
 
 struct SumOfMagnitudes : Sum<float> {
   static float term(float x) { return __builtin_fabsf(x); }
+  static double term(double x) { return __builtin_fabs(x); }
   static Vec term(Vec x) { return abs(x); }
 };
 
 struct SumOfSquares : Sum<float> {
   static auto term(auto x) { return x * x; }
+};
+
+template <class Rule>
+struct Wide : Rule {
+  using Total = double;
 };
 
 template <class T>
@@ -84,7 +93,8 @@ class ReduceBase : public Step {
 template <class Rule>
 class Reduce : public ReduceBase {
   using T = typename Rule::Element;
-  static constexpr bool kFloat = std::is_same_v<T, float>;
+  using Total = typename Rule::Total;
+  static constexpr bool kFloat = std::is_same_v<T, float>, kWide = std::is_same_v<Total, double>;
   static constexpr Index kLeaf = 32;
 
  public:
@@ -109,16 +119,16 @@ class Reduce : public ReduceBase {
  private:
   static constexpr auto combine = [](auto a, auto b) { return Rule::combine(a, b); };
 
-  T finish(T total) const {
+  T finish(Total total) const {
     if constexpr (kFloat) {
       if (op_ == Reduction::mean) return total / reduced_.count();
-      if (op_ == Reduction::norm2) return __builtin_sqrtf(total);
+      if (op_ == Reduction::norm2) return std::sqrt(total);
     }
     return total;
   }
 
   void reduce_all(const Frame& frame) const {
-    T* const totals = reinterpret_cast<T*>(frame.scratch);
+    Total* const totals = reinterpret_cast<Total*>(frame.scratch);
     std::fill_n(totals, threads_, Rule::kIdentity);
     parallel_for(threads_, reduced_.count(), [&](Index begin, Index end, int thread) {
       totals[thread] = fold(frame.data<T>(source_), begin, end);
@@ -133,7 +143,7 @@ class Reduce : public ReduceBase {
       if (from_stride == 1 && kept_.columns() > 1) {
         return for_each_strip<4>(0, count, [&](Index column, auto vectors, auto lanes) {
           const auto totals = fold_side_by_side<vectors.value>(from + column, lanes);
-          const float* total = reinterpret_cast<const float*>(totals.data());
+          const Total* total = reinterpret_cast<const Total*>(totals.data());
           for (Index i = 0; i < std::min(vectors * kLanes, count - column); ++i) {
             to[(column + i) * to_stride] = finish(total[i]);
           }
@@ -158,14 +168,16 @@ class Reduce : public ReduceBase {
     return kFloat && reduced_.column_stride(0) == 1 && reduced_.columns() >= kLanes;
   }
 
-  static T fold_elements(const T* from, Index count, Index stride) {
-    T total = Rule::kIdentity;
-    for (Index i = 0; i < count; ++i) total = combine(total, Rule::term(from[i * stride]));
+  static Total fold_elements(const T* from, Index count, Index stride) {
+    Total total = Rule::kIdentity;
+    for (Index i = 0; i < count; ++i) total = combine(total, Rule::term(Total{from[i * stride]}));
     return total;
   }
 
-  static T fold_dense(const T* from, Index count) {
-    if constexpr (kFloat) {
+  static Total fold_dense(const T* from, Index count) {
+    if constexpr (kWide) {
+      return wide_sum(count, [=](Index i) { return Rule::term(Total{from[i]}); });
+    } else if constexpr (kFloat) {
       const auto term = [=](Index i, auto lanes) {
         return Rule::term(lanes.load(from + i, Rule::kIdentity));
       };
@@ -176,10 +188,10 @@ class Reduce : public ReduceBase {
   }
 
   // One result, from any number of lines.
-  __attribute__((noinline)) T fold(const T* from, Index begin, Index end) const {
+  __attribute__((noinline)) Total fold(const T* from, Index begin, Index end) const {
     const bool dense = has_dense_lines();
     const auto leaf = [&](Index first, Index last) {
-      T total = Rule::kIdentity;
+      Total total = Rule::kIdentity;
       for_each_line(first, last, [&](Index offset, Index count, Index stride) {
         total = combine(total, dense ? fold_dense(from + offset, count)
                                      : fold_elements(from + offset, count, stride));
@@ -192,7 +204,8 @@ class Reduce : public ReduceBase {
 
   // Neighbouring results, one in each lane.
   template <int kVectors, class Lanes>
-  std::array<Vec, kVectors> fold_side_by_side(const float* from, Lanes lanes) const {
+  requires(!kWide) std::array<Vec, kVectors> fold_side_by_side(const float* from, Lanes lanes)
+  const {
     using Totals = std::array<Vec, kVectors>;
     const auto leaf = [&](Index first, Index last) __attribute__((flatten)) {
       Totals totals;
@@ -211,12 +224,28 @@ class Reduce : public ReduceBase {
       return combine_each(a, b, combine);
     });
   }
+
+  template <int kVectors, class Lanes>
+  requires kWide std::array<double, kVectors * kLanes> fold_side_by_side(const float* from,
+                                                                         Lanes lanes)
+  const {
+    std::array<double, kVectors * kLanes> totals{};
+    const Index width = kVectors * lanes.count;
+    for_each_line(0, reduced_.count(), [&](Index offset, Index count, Index stride) {
+      for (Index i = 0; i < count; ++i) {
+        const float* x = from + offset + i * stride;
+#pragma omp simd
+        for (Index lane = 0; lane < width; ++lane) totals[lane] += Rule::term(Total{x[lane]});
+      }
+    });
+    return totals;
+  }
 };
 
 }  // namespace
 
 StepPtr reduce(Reduction op, const Operand& source, const std::vector<int>& axes,
-               const Operand& out, int threads) {
+               const Operand& out, int threads, bool wide) {
   const auto make = [&]<class Rule>(Rule) -> StepPtr {
     return std::make_unique<Reduce<Rule>>(op, source, axes, out, threads);
   };
@@ -230,8 +259,9 @@ StepPtr reduce(Reduction op, const Operand& source, const std::vector<int>& axes
   if (source.dtype == DType::int64 && op == Reduction::sum) return make(Sum<uint64_t>{});
   source.expect("the source of this reduction", DType::float32);
   if (is_extreme) return extreme(float{});
-  if (op == Reduction::norm1) return make(SumOfMagnitudes{});
-  return op == Reduction::norm2 ? make(SumOfSquares{}) : make(Sum<float>{});
+  const auto sum = [&]<class Rule>(Rule) { return wide ? make(Wide<Rule>{}) : make(Rule{}); };
+  if (op == Reduction::norm1) return sum(SumOfMagnitudes{});
+  return op == Reduction::norm2 ? sum(SumOfSquares{}) : sum(Sum<float>{});
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -65,6 +65,7 @@ FUSION_INLINE void store_first(float* to, Vec value, Index count) {
 
 // The lanes that one round of for_each_vector covers: all of them, or the first few.
 struct Whole {
+  static constexpr Index count = kLanes;
   FUSION_INLINE Vec load(const float* from, float = 0) const { return FUSION_ISA::load(from); }
   FUSION_INLINE void store(float* to, Vec value) const { FUSION_ISA::store(to, value); }
 };

@@ -1,4 +1,6 @@
 // A NaN that the search for the largest value misses still reaches the sum, and so the whole line.
+#include <cmath>
+
 #include "kernels/along_axis.h"
 #include "kernels/kernels.h"
 #include "kernels/summation.h"
@@ -7,10 +9,14 @@
 namespace fusion::FUSION_ISA {
 namespace {
 
-void softmax_of_line(const float* x, float* y, Index length, bool take_log) {
-  const float largest = fold_vectors(
+FUSION_INLINE float largest_of(const float* x, Index length) {
+  return fold_vectors(
       length, -kInfinity, [=](Index i, auto lanes) { return lanes.load(x + i, -kInfinity); },
       [](Vec a, Vec b) { return larger(a, b); });
+}
+
+void softmax_of_line(const float* x, float* y, Index length, bool take_log) {
+  const float largest = largest_of(x, length);
   const float total = sum_vectors(length, [=](Index i, auto lanes) {
     const Vec power = exp_nonpositive(lanes.load(x + i, -kInfinity) - largest);
     if (!take_log) lanes.store(y + i, power);
@@ -25,6 +31,22 @@ void softmax_of_line(const float* x, float* y, Index length, bool take_log) {
     const float scale = 1 / total;
     for_each_vector(length,
                     [=](Index i, auto lanes) { lanes.store(y + i, lanes.load(y + i) * scale); });
+  }
+}
+
+// `y` is not `x`, since a log-softmax reads that again after the powers are stored.
+void wide_softmax_of_line(const float* x, float* y, Index length, bool take_log) {
+  const float largest = largest_of(x, length);
+  for_each_vector(length, [=](Index i, auto lanes) {
+    lanes.store(y + i, exp_nonpositive(lanes.load(x + i) - largest));
+  });
+  const double total = wide_sum(length, [=](Index i) { return y[i]; });
+  if (take_log) {
+    const double shift = std::log(total);
+    for (Index i = 0; i < length; ++i) y[i] = x[i] - double{largest} - shift;
+  } else {
+    const double scale = 1 / total;
+    for (Index i = 0; i < length; ++i) y[i] *= scale;
   }
 }
 
@@ -94,9 +116,36 @@ class Softmax : public AlongAxis {
   Index block_;  // the lines that are packed side by side at once
 };
 
+class WideSoftmax : public AlongAxis {
+ public:
+  WideSoftmax(const Operand& source, int axis, bool log, const Operand& out, int threads)
+      : AlongAxis("softmax", source, axis, out, threads), log_(log) {
+    source.expect("source", DType::float32);
+    if (source.count() > 0) reserve_scratch(2 * length_ * sizeof(float));
+  }
+
+  void run(const Frame& frame) const override {
+    for_each_tile(frame, [&](Tile from, Tile to, Index lines, int thread) {
+      float *const x = thread_scratch<float>(frame, thread), *const y = x + length_;
+      for (Index line = 0; line < lines; ++line) {
+        float* source = static_cast<float*>(from.data) + line * from.row_stride;
+        float* target = static_cast<float*>(to.data) + line * to.row_stride;
+        copy_tile({source, 0, from.column_stride}, {x, 0, 1}, 1, length_, sizeof(float));
+        wide_softmax_of_line(x, y, length_, log_);
+        copy_tile({y, 0, 1}, {target, 0, to.column_stride}, 1, length_, sizeof(float));
+      }
+    });
+  }
+
+ private:
+  bool log_;
+};
+
 }  // namespace
 
-StepPtr softmax(const Operand& source, int axis, bool log, const Operand& out, int threads) {
+StepPtr softmax(const Operand& source, int axis, bool log, const Operand& out, int threads,
+                bool wide) {
+  if (wide) return std::make_unique<WideSoftmax>(source, axis, log, out, threads);
   return std::make_unique<Softmax>(source, axis, log, out, threads);
 }
 

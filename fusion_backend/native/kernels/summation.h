@@ -54,6 +54,21 @@ FUSION_INLINE float sum_vectors(Index count, const Term& term) {
   return fold_vectors(count, 0, term, [](Vec a, Vec b) { return a + b; });
 }
 
+// The sum of term(i) in float64, which has digits enough to need no pairing.
+template <class Term>
+FUSION_INLINE double wide_sum(Index count, const Term& term) {
+  constexpr Index kAtOnce = 16;
+  double totals[kAtOnce] = {}, total = 0;
+  Index done = 0;
+  for (; done + kAtOnce <= count; done += kAtOnce) {
+#pragma omp simd
+    for (Index i = 0; i < kAtOnce; ++i) totals[i] += term(done + i);
+  }
+  for (Index i = 0; i < std::min(done, kAtOnce); ++i) total += totals[i];
+  for (; done < count; ++done) total += term(done);
+  return total;
+}
+
 // Summed as distances from the first element, so the mean of equal elements is exact, as in eager.
 FUSION_INLINE float mean_of(const float* x, Index count) {
   const float first = *x;

@@ -1,5 +1,7 @@
 #include "kernels/table_rows.h"
 
+#include <functional>
+
 #include "kernels/ids.h"
 #include "kernels/simd.h"
 
@@ -28,14 +30,19 @@ FUSION_INLINE bool for_each_id(Index columns, Index length, Cells cells, Index p
   return true;
 }
 
+// A max starts from its first row and passes over any later NaN, as eager's does.
 template <bool kMax, class T>
 FUSION_INLINE T accumulate(T total, T value) {
-  return kMax ? maximum(total, value) : total + value;
+  return kMax ? (value > total ? value : total) : total + value;
 }
 
 // Adding to a negative zero changes nothing, so a single row comes through as it is.
-template <bool kMax>
-constexpr float kStart = kMax ? -kInfinity : -0.0f;
+constexpr float kStart = -0.0f;
+
+// The first entry that is not skipped, or `length`.
+Index first_entry(RowList list, Index length) {
+  return std::find_if(list.rows, list.rows + length, std::identity{}) - list.rows;
+}
 
 // 0 if all entries are skipped, and else their number for a mean, or 1.
 Index divisor_of(RowList list, Index length, bool mean) {
@@ -54,7 +61,7 @@ struct Pass {
   RowList list;
   Index count;
   const float* const* next_rows;  // `count` entries that will be read after these
-  bool first;
+  const float* start;             // the totals so far, or null if there are none
   Index divisor;
 };
 
@@ -69,7 +76,7 @@ FUSION_INLINE void run_pass(const Pass& pass, float* target, Index width) {
     Vec totals[vectors.value];
 #pragma GCC unroll 8
     for (int v = 0; v < vectors.value; ++v) {
-      totals[v] = pass.first ? splat(kStart<kMax>) : lanes.load(target + column + v * kLanes);
+      totals[v] = pass.start ? lanes.load(pass.start + column + v * kLanes) : splat(kStart);
     }
     for (Index i = 0; i < pass.count; ++i) {
       if (vectors == kStripVectors && next_rows[i]) {
@@ -99,13 +106,16 @@ void reduce_dense(bool mean, RowList list, Index length, Tile out, Index rows, I
   const Index at_once = width >= kWide ? kWideRowsAtOnce : length;
   for (Index row = 0; row < rows; ++row, list = list.from(length)) {
     float* const target = static_cast<float*>(out.data) + row * out.row_stride;
+    const Index first = kMax ? first_entry(list, length) : length;
+    const float* start = first < length ? list.rows[first] : nullptr;
     Index done = 0;
     do {
       const Index count = std::min(at_once, length - done);
       const Index next = std::min(done + count, (rows - row) * length - count);
       const Index divisor = done + count < length ? 1 : divisor_of(list, length, mean);
-      run_pass<kMax, kWeighted>({list.from(done), count, list.rows + next, done == 0, divisor},
-                                target, width);
+      run_pass<kMax, kWeighted>({list.from(done), count, list.rows + next, start, divisor}, target,
+                                width);
+      start = target;
       done += count;
     } while (done < length);
   }
@@ -115,8 +125,9 @@ template <bool kMax>
 void reduce_strided(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
   for (Index row = 0; row < rows; ++row, list = list.from(length)) {
     const Index divisor = divisor_of(list, length, mean);
+    const Index first = kMax ? first_entry(list, length) : length;
     for (Index column = 0; column < width; ++column) {
-      float total = kStart<kMax>;
+      float total = first < length ? list.rows[first][column * list.strides[first]] : kStart;
       for (Index i = 0; i < length; ++i) {
         if (!list.rows[i]) continue;
         const float weight = list.weights ? list.weights[i] : 1;
@@ -124,6 +135,30 @@ void reduce_strided(bool mean, RowList list, Index length, Tile out, Index rows,
       }
       static_cast<float*>(out.data)[row * out.row_stride + column * out.column_stride] =
           finish(total, divisor);
+    }
+  }
+}
+
+void sum_wide(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
+  constexpr Index kStrip = 256;
+  double totals[kStrip];
+  for (Index row = 0; row < rows; ++row, list = list.from(length)) {
+    float* const target = static_cast<float*>(out.data) + row * out.row_stride;
+    const Index divisor = divisor_of(list, length, mean);
+    const double scale = divisor ? 1.0 / divisor : 0;
+    for (Index column = 0; column < width; column += kStrip) {
+      const Index count = std::min(kStrip, width - column);
+      std::fill_n(totals, count, divisor ? kStart : 0);
+      for (Index i = 0; i < length; ++i) {
+        if (!list.rows[i]) continue;
+        const double weight = list.weights ? list.weights[i] : 1;
+        const Index stride = list.strides ? list.strides[i] : 1;
+        const float* const from = list.rows[i] + column * stride;
+        for (Index at = 0; at < count; ++at) totals[at] += from[at * stride] * weight;
+      }
+      for (Index at = 0; at < count; ++at) {
+        target[(column + at) * out.column_stride] = totals[at] * scale;
+      }
     }
   }
 }
@@ -159,8 +194,9 @@ void check_term(const Term& term, const Dims& shape) {
   }
 }
 
-void check_row_reduction(Reduction reduction) {
+void check_row_reduction(Reduction reduction, bool weighted) {
   require(reduction <= Reduction::max, "rows are reduced by sum, mean or max");
+  require(reduction != Reduction::max || !weighted, "a max of rows takes no weights");
 }
 
 RowFinder::RowFinder(const Term& term)
@@ -207,14 +243,16 @@ void RowFinder::list_weights_and_strides(const Frame& frame, Cells cells, RowLis
   });
 }
 
-void reduce_rows(Reduction reduction, RowList list, Index length, Tile out, Index rows,
+void reduce_rows(Reduction reduction, bool wide, RowList list, Index length, Tile out, Index rows,
                  Index width) {
   const bool max = reduction == Reduction::max;
   auto* reduce = max ? reduce_dense<true, false> : reduce_dense<false, false>;
-  if (list.strides) {
+  if (wide && !max && length > 1) {
+    reduce = sum_wide;
+  } else if (list.strides) {
     reduce = max ? reduce_strided<true> : reduce_strided<false>;
   } else if (list.weights) {
-    reduce = max ? reduce_dense<true, true> : reduce_dense<false, true>;
+    reduce = reduce_dense<false, true>;
   } else if (length == 1 && width >= kLanes) {
     return gather(list.rows, out, rows, width);
   }

@@ -30,7 +30,7 @@ struct Cells {
 
 // Rejects a term that does not fit a destination of this shape, [R, C, W].
 void check_term(const Term& term, const Dims& shape);
-void check_row_reduction(Reduction reduction);
+void check_row_reduction(Reduction reduction, bool weighted);
 
 // The window of an operand of up to three axes, without its shape. A step at a small batch spends
 // its time fetching its own description, so this has no pointers to follow.
@@ -86,7 +86,7 @@ class RowFinder {
 };
 
 // Reduces `length` entries of the list into each row of `out`.
-void reduce_rows(Reduction reduction, RowList list, Index length, Tile out, Index rows,
+void reduce_rows(Reduction reduction, bool wide, RowList list, Index length, Tile out, Index rows,
                  Index width);
 
 // The first id out of range among rows [0, rows), if any. `rows` then becomes the index of its row.

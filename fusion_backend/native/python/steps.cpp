@@ -39,6 +39,9 @@ PoolWindow read(nb::handle value) {
 
 namespace {
 
+auto argument(const char* name) { return nb::arg(name).none(); }
+auto argument(const nb::arg_v& with_default) { return with_default; }
+
 // Each argument is read as the type that the kernel's factory declares.
 template <class... Arguments, class... Names>
 void def_step(nb::module_& module, const char* name, Forms<StepPtr(Arguments...)> forms,
@@ -46,7 +49,7 @@ void def_step(nb::module_& module, const char* name, Forms<StepPtr(Arguments...)
   const auto make = [forms](Unread<Arguments>... values) {
     return SharedStep{forms.current()(read<std::decay_t<Arguments>>(values)...)};
   };
-  module.def(name, make, nb::arg(names).none()...);
+  module.def(name, make, argument(names)...);
 }
 
 nb::list slots_of(const std::vector<Operand>& windows) {
@@ -88,16 +91,18 @@ void bind_steps(nb::module_& module) {
   module.def("vector_lanes", [] { return FUSION_FORMS(vector_lanes).current()(); });
   module.def("panel_width", [] { return FUSION_FORMS(panel_width).current()(); });
 
+  const nb::arg_v wide = nb::arg("wide") = false;
   DEF_STEP(copy, "pairs", "threads");
   DEF_STEP(elementwise, "program", "inputs", "out", "threads");
-  DEF_STEP(reduce, "op", "source", "axes", "out", "threads");
+  DEF_STEP(reduce, "op", "source", "axes", "out", "threads", wide);
   DEF_STEP(cumsum, "source", "axis", "out", "threads");
-  DEF_STEP(softmax, "source", "axis", "log", "out", "threads");
-  DEF_STEP(lookups, "fields", "dense", "threads");
+  DEF_STEP(softmax, "source", "axis", "log", "out", "threads", wide);
+  DEF_STEP(lookups, "fields", "dense", "threads", wide);
   DEF_STEP(embedding_bag, "table", "ids", "starts", "weights", "skip", "reduction", "out",
-           "threads");
+           "threads", wide);
   DEF_STEP(take, "source", "indices", "wrap", "out", "threads");
-  DEF_STEP(normalize, "source", "residual", "weight", "bias", "eps", "center", "out", "threads");
+  DEF_STEP(normalize, "source", "residual", "weight", "bias", "eps", "center", "out", "threads",
+           wide);
   DEF_STEP(group_norm, "source", "groups", "weight", "bias", "eps", "out", "threads");
   DEF_STEP(pool, "op", "source", "windows", "out", "threads");
 }

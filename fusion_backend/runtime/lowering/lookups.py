@@ -14,6 +14,7 @@ import numpy as np
 from fusion_backend import native
 from fusion_backend.decline import require
 from fusion_backend.graph import Node
+from fusion_backend.graph.accumulation import is_wide
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.lowering.table import lower_alone, lowers
@@ -47,7 +48,8 @@ class _Pass:
                     self._write(node, self._windows[node])
                 written[node] = self._windows[node]
         if self._fields or self._dense:
-            step = native.lookups(self._fields, self._dense, builder.threads(self._work))
+            wide = any(map(is_wide, self._members))
+            step = native.lookups(self._fields, self._dense, builder.threads(self._work), wide)
             detail = f"{len(self._complaints)} lookups, {len(self._dense)} dense parts"
             builder.emit(step, detail, self._complaints)
         for node, out in written.items():
@@ -169,7 +171,15 @@ def _ragged_bags(builder: PlanBuilder, unit: Unit) -> None:
     threads = builder.threads(ids.size * (out.shape[1] + _ID_COST))
     starts = convert(builder, starts, ids.dtype)
     step = native.embedding_bag(
-        table, ids, starts, scales, node.attrs["skip"], node.attrs["mode"], out, threads
+        table,
+        ids,
+        starts,
+        scales,
+        node.attrs["skip"],
+        node.attrs["mode"],
+        out,
+        threads,
+        is_wide(node),
     )
     order = f"is out of order, or not within the {ids.size} ids; the first offset must be 0"
     builder.emit(

@@ -4,6 +4,7 @@ import math
 
 from fusion_backend import native
 from fusion_backend.graph import Node
+from fusion_backend.graph.accumulation import is_wide
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
@@ -35,8 +36,8 @@ def _normalize(builder: PlanBuilder, unit: Unit) -> None:
     assert source is not None
 
     affine, eps = _affine(builder, node, matrix[1]), node.attrs["eps"]
-    threads = builder.threads(2 * out.size)
-    step = native.normalize(source, residual, *affine, eps, node.op == "layer_norm", rows, threads)
+    centers, threads = node.op == "layer_norm", builder.threads(2 * out.size)
+    step = native.normalize(source, residual, *affine, eps, centers, rows, threads, is_wide(node))
     builder.emit(step, " ".join(inner.op for inner in unit.nodes))
     builder.bind(node, out)
 

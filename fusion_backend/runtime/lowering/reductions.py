@@ -5,6 +5,7 @@ from typing import Any
 from fusion_backend import native
 from fusion_backend.decline import require
 from fusion_backend.graph import Node
+from fusion_backend.graph.accumulation import is_wide
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
@@ -33,7 +34,8 @@ def _reduce(builder: PlanBuilder, unit: Unit) -> None:
     for axis in () if node.attrs["keepdim"] else axes:
         kept = kept.unsqueeze(axis)
     op: Any = f"norm{node.attrs['order']}" if node.op == "norm" else node.op.removeprefix("a")
-    builder.emit(native.reduce(op, source, axes, kept, builder.threads(source.size)), op)
+    threads = builder.threads(source.size)
+    builder.emit(native.reduce(op, source, axes, kept, threads, is_wide(node)), op)
     builder.bind(node, out)
 
 
@@ -45,6 +47,6 @@ def _along_axis(builder: PlanBuilder, unit: Unit) -> None:
     if node.op == "cumsum":
         builder.emit(native.cumsum(source, axis, out, builder.threads(out.size)))
     else:
-        is_log = node.op == "log_softmax"
-        builder.emit(native.softmax(source, axis, is_log, out, builder.threads(4 * out.size)))
+        is_log, threads = node.op == "log_softmax", builder.threads(4 * out.size)
+        builder.emit(native.softmax(source, axis, is_log, out, threads, is_wide(node)))
     builder.bind(node, out)
