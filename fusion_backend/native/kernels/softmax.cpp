@@ -71,10 +71,29 @@ void softmax_side_by_side(float* x, Index pitch, Index length, bool take_log) {
   }
 }
 
+void wide_softmax_side_by_side(float* x, Index pitch, Index length, bool take_log) {
+  Vec largest = load(x);
+  for (Index i = 1; i < length; ++i) largest = larger(largest, load(x + i * pitch));
+  double totals[kLanes] = {};
+  for (Index i = 0; i < length; ++i) {
+    const Vec shifted = load(x + i * pitch) - largest, power = exp_nonpositive(shifted);
+    store(x + i * pitch, take_log ? shifted : power);
+    for (Index lane = 0; lane < kLanes; ++lane) totals[lane] += power[lane];
+  }
+  for (double& total : totals) total = take_log ? std::log(total) : 1 / total;
+  for (Index i = 0; i < length; ++i) {
+    float* const row = x + i * pitch;
+#pragma omp simd
+    for (Index lane = 0; lane < kLanes; ++lane) {
+      row[lane] = take_log ? row[lane] - totals[lane] : row[lane] * totals[lane];
+    }
+  }
+}
+
 class Softmax : public AlongAxis {
  public:
-  Softmax(const Operand& source, int axis, bool log, const Operand& out, int threads)
-      : AlongAxis("softmax", source, axis, out, threads), log_(log) {
+  Softmax(const Operand& source, int axis, bool log, const Operand& out, int threads, bool wide)
+      : AlongAxis("softmax", source, axis, out, threads), log_(log), wide_(wide) {
     source.expect("source", DType::float32);
     constexpr Index kShortLine = 4 * kLanes, kBlockFloats = 4096;
     const bool dense = source.is_dense(axis) && out.is_dense(axis);
@@ -89,7 +108,7 @@ class Softmax : public AlongAxis {
         float* x = static_cast<float*>(from.data) + line * from.row_stride;
         float* y = static_cast<float*>(to.data) + line * to.row_stride;
         if (by_line_) {
-          softmax_of_line(x, y, length_, log_);
+          wide_ ? wide_softmax_of_line(x, y, length_, log_) : softmax_of_line(x, y, length_, log_);
         } else {
           run_block({x, from.column_stride, from.row_stride}, {y, to.column_stride, to.row_stride},
                     std::min(block_, lines - line), thread_scratch<float>(frame, thread));
@@ -107,46 +126,21 @@ class Softmax : public AlongAxis {
     }
     copy_tile(from, {block, pitch, 1}, length_, lines, sizeof(float));
     for (Index line = 0; line < lines; line += kLanes) {
-      softmax_side_by_side(block + line, pitch, length_, log_);
+      wide_ ? wide_softmax_side_by_side(block + line, pitch, length_, log_)
+            : softmax_side_by_side(block + line, pitch, length_, log_);
     }
     copy_tile({block, pitch, 1}, to, length_, lines, sizeof(float));
   }
 
-  bool log_, by_line_;
+  bool log_, wide_, by_line_;
   Index block_;  // the lines that are packed side by side at once
-};
-
-class WideSoftmax : public AlongAxis {
- public:
-  WideSoftmax(const Operand& source, int axis, bool log, const Operand& out, int threads)
-      : AlongAxis("softmax", source, axis, out, threads), log_(log) {
-    source.expect("source", DType::float32);
-    if (source.count() > 0) reserve_scratch(2 * length_ * sizeof(float));
-  }
-
-  void run(const Frame& frame) const override {
-    for_each_tile(frame, [&](Tile from, Tile to, Index lines, int thread) {
-      float *const x = thread_scratch<float>(frame, thread), *const y = x + length_;
-      for (Index line = 0; line < lines; ++line) {
-        float* source = static_cast<float*>(from.data) + line * from.row_stride;
-        float* target = static_cast<float*>(to.data) + line * to.row_stride;
-        copy_tile({source, 0, from.column_stride}, {x, 0, 1}, 1, length_, sizeof(float));
-        wide_softmax_of_line(x, y, length_, log_);
-        copy_tile({y, 0, 1}, {target, 0, to.column_stride}, 1, length_, sizeof(float));
-      }
-    });
-  }
-
- private:
-  bool log_;
 };
 
 }  // namespace
 
 StepPtr softmax(const Operand& source, int axis, bool log, const Operand& out, int threads,
                 bool wide) {
-  if (wide) return std::make_unique<WideSoftmax>(source, axis, log, out, threads);
-  return std::make_unique<Softmax>(source, axis, log, out, threads);
+  return std::make_unique<Softmax>(source, axis, log, out, threads, wide);
 }
 
 }  // namespace fusion::FUSION_ISA
