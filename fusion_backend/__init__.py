@@ -4,11 +4,12 @@
     fast(*inputs)
     print(fast.report())
 
-The names here, in `plugin` and in `testing` are public. All else may change.
+The names here, in `amp`, in `plugin` and in `testing` are public. All else may change.
 """
 
-from fusion_backend import plugin, testing
+from fusion_backend import amp, plugin, testing
 from fusion_backend.api import capture, get_backend_symbol, optimize
+from fusion_backend.comparison import compare
 from fusion_backend.errors import (
     ArtifactError,
     CaptureError,
@@ -37,7 +38,9 @@ __all__ = [
     "SubgraphSelector",
     "Symbol",
     "UnknownBackendError",
+    "amp",
     "capture",
+    "compare",
     "get_backend_symbol",
     "list_backends",
     "optimize",

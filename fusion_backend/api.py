@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_backend import config
+from fusion_backend.amp import convert_symbol
+from fusion_backend.amp.policy import string_list
 from fusion_backend.calling.interface import keep_outputs
 from fusion_backend.errors import OptionError
+from fusion_backend.graph import dtypes
 from fusion_backend.model import FusedModel
 from fusion_backend.subgraph.backends import choose_backends
 from fusion_backend.symbol import Symbol
@@ -49,14 +52,20 @@ def optimize(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     backend: str | None = None,
-    precision: str = "float32",
+    precision: Any = "float32",
+    exclude: Sequence[str] = (),
     dynamic_shapes: Any = None,
     output_names: Sequence[str] | None = None,
     **options: Any,
 ) -> FusedModel:
-    """Capture, fuse and bind in one call. The arguments are those of `capture`."""
-    if precision != "float32":
-        raise OptionError(f"precision={precision!r} is not available: only 'float32' is")
+    """Capture, fuse and bind in one call.
+
+    `precision` is float32, bfloat16 or float16. `exclude` has the names of nodes, or the paths or
+    globs of modules, that keep float32. The other arguments are those of `capture`.
+    """
+    if (dtype := dtypes.name_of(precision)) not in ("float32", *dtypes.LOW_FLOATS):
+        raise OptionError(f"precision must be float32, bfloat16 or float16, not {precision!r}")
+    excluded = string_list("exclude", [exclude] if isinstance(exclude, str) else exclude)
     options["backend"] = backend
     choose_backends(config.resolve(options))  # a wrong name should not wait for the export
     symbol = capture(
@@ -67,4 +76,9 @@ def optimize(
         output_names=output_names,
         **options,
     )
-    return symbol.bind(**options)
+    if dtype == "float32":
+        return symbol.bind(**options)
+    symbol = convert_symbol(
+        symbol.get_backend_symbol(**options), dtype, excluded_sym_names=excluded
+    )
+    return symbol.bind(**options | {"backend": "ONEDNN_AMP" if symbol._is_native else None})

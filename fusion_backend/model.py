@@ -10,6 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fusion_backend import config, native
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
@@ -48,7 +50,8 @@ class FusedModel:
 
         # A plan exists only for dtypes and shapes that were checked, so finding one is the check.
         whole = self._program.whole
-        is_direct = whole and interface.limits.inputs and not interface.updates
+        self._gives_bfloat16 = any(spec.dtype == "bfloat16" for spec in self.outputs)
+        is_direct = interface.limits.inputs and not (interface.updates or self._gives_bfloat16)
         self._run_known = whole.plans.run if whole and is_direct else lambda tensors: None
         self._bare_count = interface.arguments.bare_count
         self._read, self._build = interface.arguments.read, interface.result.build
@@ -144,6 +147,12 @@ class FusedModel:
                 require_changeable(index, targets, [node.name for node in nodes])
             for index, output in self._interface.updates.items():
                 write_back(targets[index], outputs[output])
+        if self._gives_bfloat16:  # which native code hands to NumPy as raw words
+            typed = zip(outputs, self._symbol._graph.outputs, strict=True)
+            return [
+                x.view(dtypes.numbers(n.dtype)) if isinstance(x, np.ndarray) else x
+                for x, n in typed
+            ]
         return outputs
 
     def _complain(self) -> None:

@@ -125,6 +125,11 @@ class Profile:
             for s in self.steps
         ]
         rows.append((f"{self.seconds * 1e6:.1f}", "", "total", "", ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(">><<<", widths, strict=True))
-        return "\n".join(line.format(*row).rstrip() for row in rows)
+        return columns(rows, ">><<<")
+
+
+def columns(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """A table as text. `sides` has a `<` or a `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    return "\n".join(line.format(*row).rstrip() for row in rows)

@@ -1,7 +1,7 @@
 """The dtypes and shapes that a model's inputs may have."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusion_backend.calling.tensors import dtype_name
@@ -18,6 +18,7 @@ class TensorSpec:
     name: str
     dtype: str
     shape: Shape
+    also: str | None = field(default=None, repr=False)  # another dtype that an input may come in
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Limits:
 
 def _check_type(spec: TensorSpec, tensor: Any) -> None:
     dtype = dtype_name(tensor)
-    if dtype != spec.dtype and (dtype, spec.dtype) != ("int32", "int64"):
+    if dtype not in (spec.dtype, spec.also) and (dtype, spec.dtype) != ("int32", "int64"):
         raise InputError(f"input {spec.name!r} has dtype {dtype}; expected {spec.dtype}")
     if len(tensor.shape) != len(spec.shape):
         raise InputError(

@@ -19,6 +19,8 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def to_tensor(array: Array, dtype: str | None = None) -> torch.Tensor:
     """A tensor to read from. The array is copied only where torch cannot view it."""
+    if array.dtype.name == "bfloat16":
+        array, dtype = array.view(dtypes.storage("bfloat16")), "bfloat16"
     view = array.view()
     try:
         view.flags.writeable = True  # torch has no read-only tensors, and warns of such arrays

@@ -64,12 +64,21 @@ def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> Any:
     elif attrs.pop(WIDE, False):
         inputs = [x.double() if x.dtype == torch.float32 else x for x in inputs]
         value = _OPS[node.op](*inputs, **attrs).float()
+    elif _mixes_precisions(node):
+        # Low precision beside a number or a mask in float32, which must not be rounded.
+        wide = [x.float() if x.is_floating_point() else x for x in inputs]
+        value = _OPS[node.op](*wide, **attrs).to(torch_dtype(node.dtype))
     else:
         value = _OPS[node.op](*inputs, **attrs)
     for axis, size in enumerate(node.shape):
         if isinstance(size, Dim) and size.is_name and size.text not in sizes:
             sizes[size.text] = value.shape[axis]
     return value
+
+
+def _mixes_precisions(node: Node) -> bool:
+    types = {x.dtype for x in (node, *node.inputs)}
+    return "float32" in types and not types.isdisjoint(dtypes.LOW_FLOATS) and node.op != "getitem"
 
 
 def run_graph(graph: Graph, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
@@ -195,6 +204,7 @@ _READ_MEMORY = {"aten.as_strided.default", "aten.view.dtype", "aten.view_as_comp
 
 _BY_TYPE: Mapping[str, Callable[..., Any]] = {
     "cast": lambda shape, dtype, x: x.to(dtype),
+    "amp_cast": lambda shape, dtype, x: x.to(dtype),
     "reshape": lambda shape, dtype, x: x.reshape(shape),
     "expand": lambda shape, dtype, x: x.expand(shape),
     "full": lambda shape, dtype, value: torch.full(shape, value, dtype=dtype),

@@ -18,27 +18,38 @@ def placeholder(name: str, dtype: str, shape: Shape) -> Node:
 
 def constant(value: Any, dtype: str | None = None, name: str = "") -> Node:
     """A constant that holds `value`, which nobody may change afterwards."""
-    with np.errstate(over="ignore"):
-        array = np.asarray(value, dtype and dtypes.storage(dtype), order="C")
+    array = _encoded(value, dtype) if dtype else np.asarray(value, order="C")
     return Node("constant", (), {}, dtype or array.dtype.name, array.shape, name, _data=array)
 
 
-def derived(function: Callable[..., Array], *sources: Node, shape: Shape) -> Node:
-    """The constant `function(*values of sources)`, of the first one's dtype.
+def _encoded(value: Any, dtype: str) -> Array:
+    if dtype == "bfloat16" and getattr(value, "dtype", None) == dtypes.storage(dtype):
+        value = value.view(dtypes.numbers(dtype))
+    with np.errstate(over="ignore"):
+        return np.asarray(value, dtypes.numbers(dtype), order="C")
+
+
+def derived(
+    function: Callable[..., Array], *sources: Node, shape: Shape, dtype: str | None = None
+) -> Node:
+    """The constant `function(*values of sources)`, by default of the first one's dtype.
 
     It is computed when it is needed and then dropped, so a weight that is transformed only to be
     packed takes no memory in between. `function` should be one that pickle can name.
     """
-    compute = functools.partial(_derive, function, sources, shape)
-    return Node("constant", (), {}, sources[0].dtype, shape, sources[0].name, _data=compute)
+    dtype = dtype or sources[0].dtype
+    compute = functools.partial(_derive, function, sources, shape, dtype)
+    return Node("constant", (), {}, dtype, shape, sources[0].name, _data=compute)
 
 
-def _derive(function: Callable[..., Array], sources: Sequence[Node], shape: Shape) -> Array:
+def _derive(
+    function: Callable[..., Array], sources: Sequence[Node], shape: Shape, dtype: str
+) -> Array:
     with np.errstate(all="ignore"):
         result = function(*(source.value for source in sources))
     if result.shape != shape:
         raise ValueError(f"a constant derived from {sources[0].name} is not of shape {shape}")
-    return np.asarray(result, dtypes.storage(sources[0].dtype), order="C")
+    return _encoded(result, dtype)
 
 
 def apply(

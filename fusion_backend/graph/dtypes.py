@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
+LOW_FLOATS = frozenset({"float16", "bfloat16"})
+FLOATS = LOW_FLOATS | {"float32", "float64"}
 INTEGERS = frozenset({"uint8", "int8", "int16", "int32", "int64"})
 PLAIN = FLOATS | INTEGERS | {"bool"}
 
@@ -18,3 +20,17 @@ def storage(dtype: str) -> np.dtype[Any]:
     if dtype == "bfloat16":
         return np.dtype("uint16")
     return np.dtype("uint8" if dtype.startswith("float8") else dtype)
+
+
+def numbers(dtype: str) -> np.dtype[Any]:
+    """The NumPy type in which values of `dtype` are numbers, bfloat16 included."""
+    return np.dtype(ml_dtypes.bfloat16) if dtype == "bfloat16" else storage(dtype)
+
+
+def largest(dtype: str) -> float:
+    return float(ml_dtypes.finfo(numbers(dtype)).max)
+
+
+def name_of(dtype: Any) -> str:
+    """Of a dtype that is given by name, or as torch's or NumPy's object."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

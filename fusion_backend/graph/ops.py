@@ -49,6 +49,7 @@ OPS: dict[str, Op] = {
     **_ops("reduction", "norm", attrs="axes keepdim order"),
     **_ops("source", "full", "", "value"),
     **_ops("source", "arange", "", "start step"),
+    **_ops("other", "amp_cast"),  # a cast that mixed precision put in
     **_ops("other", "getitem", attrs="index"),
     **_ops("other", "concat stack", "", "axis"),
     **_ops("other", "softmax log_softmax cumsum", attrs="axis"),
@@ -89,3 +90,9 @@ OPS: dict[str, Op] = {
 }
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "isnan"})
+LAYERS = frozenset({"linear", "conv", "conv_transpose", "matmul", "attention"})
+# Each number in their results is one of an input's, or a padding.
+MOVERS = frozenset(
+    "reshape expand permute slice select concat stack index gather embedding pad "
+    "max_pool adaptive_max_pool amax amin".split()
+)

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from fusion_backend.graph import dtypes
-from fusion_backend.graph.build import constant, reshape, transpose
+from fusion_backend.graph.build import constant, derived, reshape, transpose
 from fusion_backend.graph.dims import dims_in
 from fusion_backend.graph.graph import Graph
 from fusion_backend.graph.node import Array, Node
@@ -143,3 +145,16 @@ def number_nodes(graph: Graph) -> Graph:
         return node.replace(inputs=inputs, name=name)
 
     return graph.rewrite(number)
+
+
+def fold_amp_casts(graph: Graph) -> Graph:
+    """A cast parameter is a constant, to patterns and to kernels. It takes no memory until used."""
+    folded: dict[tuple[Node, str], Node] = {}
+
+    def fold(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node.op != "amp_cast" or not (source := inputs[0]).is_constant:
+            return None
+        cast = derived(np.asarray, source, shape=node.shape, dtype=node.dtype)
+        return folded.setdefault((source, node.dtype), cast)
+
+    return graph.rewrite(fold) if any(node.op == "amp_cast" for node in graph.nodes) else graph

@@ -96,7 +96,7 @@ class PlanBuilder:
     def constant(self, array: Array, dtype: str | None = None) -> View:
         """A contiguous array. A large one should come from `machine.shared`."""
         view = self._new_slot(dtype or array.dtype.name, array.shape)
-        self._constants[view.slot] = array
+        self._constants[view.slot] = array.view(dtypes.storage(view.dtype))
         return view
 
     def allocate(

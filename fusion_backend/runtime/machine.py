@@ -29,6 +29,7 @@ class Machine:
         self.tuner: Tuner | None = None
         if options.tune and self.library:
             self.tuner = Tuner(self.library, self.threads, options.cache_dir)
+        self.low_kernels: set[str] = set()  # the low dtypes that layers really compute in
         self.notes: list[str] = []  # for the report
         self._shared: dict[Hashable, Any] = {}
 

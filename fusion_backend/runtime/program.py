@@ -1,6 +1,7 @@
 """A graph bound to this machine: native segments, and between them whatever runs from Python."""
 
 import itertools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,11 @@ import numpy as np
 
 from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.graph import Graph, Node, dtypes
-from fusion_backend.graph.inline import inline
 from fusion_backend.report import Kernel, TimedStep, TorchOp
 from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
 from fusion_backend.runtime.lowering import why_not_native
 from fusion_backend.runtime.machine import Machine
-from fusion_backend.runtime.rewrites import rewrite_for_speed
-from fusion_backend.runtime.rewrites.accumulation import hides_a_reduction, widen_accumulators
-from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
+from fusion_backend.runtime.rewrites import prepare
 from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.segment import Segment
 from fusion_backend.runtime.units import Unit, find_units
@@ -23,20 +21,8 @@ from fusion_backend.runtime.units import Unit, find_units
 
 def list_torch_ops(graph: Graph, *, native: bool, has_onednn: bool, safe: bool) -> list[TorchOp]:
     """What would run in torch if `graph` were bound."""
-    return _listed(_torch_nodes(_open(graph, native, safe), native, has_onednn))
-
-
-def _open(graph: Graph, native: bool, safe: bool) -> Graph:
-    """The graph with each fused node's body in its place. Those with a Python kernel stay."""
-
-    def body(node: Node) -> Graph | None:
-        if safe and hides_a_reduction(node):
-            return node.subgraph
-        return node._fusion.body if node._fusion and not node._fusion.kernel else None
-
-    if native:
-        graph = decompose_batch_norms(inline(graph, body, rename=True))
-    return widen_accumulators(graph) if safe else graph
+    graph = prepare(graph, None, native=native, safe=safe)
+    return _listed(_torch_nodes(graph, native, has_onednn))
 
 
 def _torch_nodes(graph: Graph, native: bool, has_onednn: bool) -> dict[Node, str]:
@@ -60,10 +46,9 @@ def _has_python_kernel(node: Node) -> bool:
 
 class Program:
     def __init__(self, graph: Graph, machine: Machine, *, native: bool) -> None:
-        graph = _open(graph, native, machine.options.safe_accumulation)
-        has_onednn = machine.library is not None
-        self._graph = graph = rewrite_for_speed(graph, machine) if native and has_onednn else graph
-        in_torch = _torch_nodes(graph, native, has_onednn)
+        safe = machine.options.safe_accumulation
+        self._graph = graph = prepare(graph, machine, native=native, safe=safe)
+        in_torch = _torch_nodes(graph, native, machine.library is not None)
         self.torch_ops = _listed(in_torch)
 
         hosted: dict[Node, Hosted] = {node: InTorch(node) for node in in_torch}
@@ -118,11 +103,7 @@ class Program:
 
         from fusion_backend.frontend.arrays import to_array, to_tensor
 
-        pairs = zip(tensors, self._graph.inputs, strict=True)
-        tensors = [
-            x if is_torch(x) else to_tensor(x, None if n.dtype == "int64" else n.dtype)
-            for x, n in pairs
-        ]
+        tensors = [x if is_torch(x) else to_tensor(x) for x in tensors]
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             outputs = self._run_stages(tensors, sizes, True, timings)
         return outputs if as_torch else [x if x is None else to_array(x) for x in outputs]
@@ -131,7 +112,7 @@ class Program:
         self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool, timings: Any
     ) -> list[Any]:
         graph = self._graph
-        values = {node: _widened(x, node) for node, x in zip(graph.inputs, tensors, strict=True)}
+        values = {node: _converted(x, node) for node, x in zip(graph.inputs, tensors, strict=True)}
         for index, stage in enumerate(self._stages):
             results = stage.run([values[node] for node in stage.inputs], sizes, as_torch, timings)
             values.update(zip(stage.outputs, results, strict=True))
@@ -154,10 +135,13 @@ def _is_plain(node: Node) -> bool:
     return node.dtype in dtypes.PLAIN
 
 
-def _widened(value: Any, node: Node) -> Any:
-    if (dtype_name(value), node.dtype) != ("int32", "int64"):
+def _converted(value: Any, node: Node) -> Any:
+    """An input in its node's dtype, where another serves for that."""
+    if dtype_name(value) in (node.dtype, "uint16"):
         return value
-    return value.long() if is_torch(value) else value.astype(np.int64)
+    if is_torch(value):
+        return value.to(getattr(sys.modules["torch"], node.dtype))
+    return value.astype(dtypes.numbers(node.dtype))
 
 
 def _constant(node: Node, as_torch: bool) -> Any:

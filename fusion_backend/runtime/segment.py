@@ -5,10 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fusion_backend import native
 from fusion_backend.calling.tensors import dtype_name, plain
 from fusion_backend.errors import FusionError, InputError
-from fusion_backend.graph import dims
+from fusion_backend.graph import dims, dtypes
 from fusion_backend.report import Kernel, TimedStep
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering import lower
@@ -42,7 +44,7 @@ class Segment:
         key = tuple([sizes[name] for name in self._key_names])
         if timings is None and (outputs := self.plans.run(tensors, key, as_torch)) is not None:
             return outputs
-        tensors = [plain(node.name, x) for node, x in zip(self.inputs, tensors, strict=True)]
+        tensors = [_raw(plain(node.name, x)) for node, x in zip(self.inputs, tensors, strict=True)]
         with planning:
             if (plan := self.plans.find(tensors, key)) is None:
                 with self._tuning():
@@ -67,9 +69,7 @@ class Segment:
     def _make_plan(self, tensors: Sequence[Any], sizes: dict[str, int]) -> tuple[native.Plan, int]:
         builder = PlanBuilder(self._machine, self._schedule, sizes)
         for node, tensor in zip(self.inputs, tensors, strict=True):
-            view = builder.add_input(
-                node, dtype_name(tensor) if node.dtype == "int64" else node.dtype
-            )
+            view = builder.add_input(node, dtype_name(tensor).replace("uint16", "bfloat16"))
             if view.shape != tuple(tensor.shape):
                 raise FusionError(
                     f"{node.name} has the shape {list(tensor.shape)}, where the capture gives "
@@ -87,9 +87,15 @@ class Segment:
                 for node, shape in zip(unit.outputs, shapes, strict=True):
                     builder.bind(node, builder.allocate(node.dtype, shape))
             except ShapeError as error:
-                given = ", ".join(
+                shown = ", ".join(
                     f"{n.name} {list(x.shape)}" for n, x in zip(self.inputs, tensors, strict=True)
                 )
                 where = unit.lead.module_path or unit.lead.name
-                raise InputError(f"{where} cannot run on the shapes of {given}: {error}") from None
+                raise InputError(f"{where} cannot run on the shapes of {shown}: {error}") from None
         return builder.finish()
+
+
+def _raw(tensor: Any) -> Any:
+    """Native code knows NumPy's bfloat16 as raw words."""
+    is_array = isinstance(tensor, np.ndarray)
+    return tensor.view(dtypes.storage(tensor.dtype.name)) if is_array else tensor

@@ -148,7 +148,10 @@ class _Partitioner:
             self._pattern.name, match.subgraph, spec.body or match.subgraph, spec.kernel
         )
         dtype, shape = (dtypes.TUPLE, ()) if others else (result.dtype, result.shape)
-        name, path = names.take(spec.op), match.seed.module_path
+        # A fused node that only takes in more, such as a cast, stays the node that users know.
+        grown = [x for x in match.subgraph.nodes if x.subgraph and x.op == spec.op]
+        origin = grown[0] if len(grown) == 1 else match.seed.replace(name=names.take(spec.op))
+        name, path = origin.name, origin.module_path
         node = Node(spec.op, inputs, spec.attrs, dtype, shape, name, path, fusion)
         if not others:
             return [node]

@@ -10,7 +10,11 @@ from fusion_backend.subgraph.api import SubgraphProperty
 
 NONE = "NONE"
 _ENTRY_POINTS = "fusion_backend.patterns"
-_ALIASES = {"MKLDNN": "ONEDNN", "MKLDNN_WIDE_AND_DEEP_INPUT_FUSE": "WIDE_AND_DEEP_INPUT_FUSE"}
+_ALIASES = {
+    "MKLDNN": "ONEDNN",
+    "MKLDNN_AMP": "ONEDNN_AMP",
+    "MKLDNN_WIDE_AND_DEEP_INPUT_FUSE": "WIDE_AND_DEEP_INPUT_FUSE",
+}
 
 _backends: dict[str, tuple[SubgraphProperty, ...]] = {NONE: ()}
 _lock = threading.RLock()  # a plugin registers while the plugins are being loaded
@@ -55,6 +59,12 @@ def find_backend(name: str, source: str = "backend") -> tuple[str, tuple[Subgrap
 
 def pattern_names() -> set[str]:
     return {known.name for backend in list_backends() for known in _backends[backend]}
+
+
+def fused_ops() -> set[str]:
+    """The ops that the registered patterns say they make."""
+    patterns = (known for backend in list_backends() for known in _backends[backend])
+    return {getattr(known, "op", f"sg_{known.name}") for known in patterns}
 
 
 def _key(name: str) -> str:

@@ -3,6 +3,7 @@
 from fusion_backend.plugin import register_backend
 from fusion_patterns import (
     attention,
+    casts,
     concat,
     elementwise,
     interactions,
@@ -16,6 +17,7 @@ from fusion_patterns import (
 
 def register() -> None:
     register_backend("WIDE_AND_DEEP_INPUT_FUSE", [lookups.SliceSplitEmbeddingConcat()])
+    register_backend("ONEDNN_AMP", [casts.FoldedCast()])
     # A node fuses once, so a pattern stands before those that would take a part of it.
     register_backend(
         "ONEDNN",

@@ -10,7 +10,7 @@ Products and sums come in any order and grouping, so each is multiplied out befo
 import math
 
 from fusion_backend.plugin import Graph, Node, apply
-from fusion_patterns.matching import is_near, scalar, with_scalar
+from fusion_patterns.matching import FLOATS, is_near, scalar, with_scalar
 
 _Polynomial = dict[int, float]  # the coefficient of each power
 _MAX_DEPTH = 6
@@ -24,7 +24,7 @@ def name_activations(graph: Graph) -> Graph:
 
 
 def _activation(node: Node) -> Node:
-    if node.op not in ("mul", "div") or node.dtype != "float32":
+    if node.op not in ("mul", "div") or node.dtype not in FLOATS:
         return node
     factor, others = _factors(node, _MAX_DEPTH)
     for x, gate in (others, others[::-1]) if len(others) == 2 else ():

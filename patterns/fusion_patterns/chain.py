@@ -15,7 +15,7 @@ from fusion_backend.plugin import (
     require,
 )
 from fusion_patterns.activations import name_activations
-from fusion_patterns.matching import require_float32, stays_inside, why_needed
+from fusion_patterns.matching import require_float, stays_inside, why_needed
 
 _MAX_LENGTH = 32
 
@@ -54,7 +54,7 @@ class _ChainSelector(SubgraphSelector):
     def select(self, node: Node) -> bool:
         if node.op not in self._pattern.anchors:
             return False
-        require_float32(node)
+        require_float(node)
         self._pattern.check(node)
         self._anchor, self._length = node, 0
         return True
@@ -66,7 +66,7 @@ class _ChainSelector(SubgraphSelector):
         if consumer.kind != "elementwise":
             return self._pattern.takes_after(self._anchor, consumer, self.graph)
         require(consumer.shape == node.shape, f"its result is larger than that of {node.name}")
-        require(consumer.dtype in ("float32", "bool"), f"it gives {consumer.dtype}")
+        require(consumer.dtype in (self._anchor.dtype, "bool"), f"it gives {consumer.dtype}")
         require(self._length < _MAX_LENGTH, f"the chain has {_MAX_LENGTH} post-ops already")
         self._length += 1
         return True
@@ -76,11 +76,11 @@ class _ChainSelector(SubgraphSelector):
         for end in range(len(nodes) - 1, start, -1):
             kept = set(nodes[: end + 1])
             is_closed = all(stays_inside(self.graph, node, kept) for node in nodes[start:end])
-            if is_closed and nodes[end].dtype == "float32":
+            if is_closed and nodes[end].dtype == self._anchor.dtype:
                 break
         else:
             end = start
         for reader in self.graph.readers(nodes[end]):
-            if reader in nodes and reader.dtype == "float32":
+            if reader in nodes and reader.dtype == self._anchor.dtype:
                 self.decline(reader, why_needed(self.graph, nodes[end]))
         return nodes[: end + 1]

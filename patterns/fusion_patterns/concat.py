@@ -9,6 +9,7 @@ from fusion_patterns.matching import is_private, why_needed
 
 class Concat(SubgraphProperty):
     name = "concat"
+    op = "sg_onednn_concat"
 
     def create_selector(self) -> SubgraphSelector:
         return _ConcatSelector()
@@ -20,7 +21,7 @@ class Concat(SubgraphProperty):
 
         body = subgraph.rewrite(flatten)
         (root,) = body.outputs
-        return FusedOp("sg_onednn_concat", {**root.attrs, "stack": root.op == "stack"}, body=body)
+        return FusedOp(self.op, {**root.attrs, "stack": root.op == "stack"}, body=body)
 
 
 class _ConcatSelector(SubgraphSelector):

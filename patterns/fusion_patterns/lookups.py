@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
-from fusion_patterns.matching import require_float32, scalar, stays_inside
+from fusion_patterns.matching import FLOATS, require_float, scalar, stays_inside
 
 LOOKUPS = ("embedding", "embedding_bag")
 _JOINS = ("concat", "stack")
@@ -42,7 +42,7 @@ _roles: weakref.WeakKeyDictionary[Graph, _Roles] = weakref.WeakKeyDictionary()
 def _find_roles(graph: Graph) -> _Roles:
     rows, joined_rows, holders = set[Node](), set[Node](), set[Node]()
     for node in graph.nodes:
-        if node.dtype != "float32":
+        if node.dtype not in FLOATS:
             continue
         source = node.inputs[0] if node.inputs else node
         if (
@@ -82,7 +82,7 @@ def _is_feeder(node: Node) -> bool:
     is_offset = (
         node.op == "add" and node.dtype == "int64" and any(x.is_constant for x in node.inputs)
     )
-    is_dense_join = node.op in _JOINS and node.dtype == "float32"
+    is_dense_join = node.op in _JOINS and node.dtype in FLOATS
     return node.kind == "view" or node.op == "cast" or is_offset or is_dense_join
 
 
@@ -90,7 +90,7 @@ class _LookupSelector(SubgraphSelector):
     def select(self, node: Node) -> bool:
         if node.op not in LOOKUPS:
             return False
-        require_float32(node)
+        require_float(node)
         if self.graph not in _roles:
             _roles[self.graph] = _find_roles(self.graph)
         self._holders = _roles[self.graph].holders

@@ -45,8 +45,11 @@ def without_expand(node: Node) -> Node:
     return node.input("input") if node.op == "expand" else node
 
 
-def require_float32(node: Node) -> None:
-    require(node.dtype == "float32", f"it computes in {node.dtype}, not float32")
+FLOATS = ("float32", "bfloat16", "float16")
+
+
+def require_float(node: Node) -> None:
+    require(node.dtype in FLOATS, f"it computes in {node.dtype}, not float32 or a 16-bit float")
 
 
 def stays_inside(graph: Graph, node: Node, members: set[Node]) -> bool:
@@ -96,7 +99,7 @@ class _RootedSelector(SubgraphSelector):
     def select(self, node: Node) -> bool:
         if (found := self._pattern.match(node, self.graph)) is None:
             return False
-        require_float32(node)
+        require_float(node)
         inner = Graph(found.operands, [node]).nodes
         self._members = set(inner)
         for member in inner[:-1]:

@@ -217,7 +217,7 @@ def test_int32_ids_keep_their_place_in_the_error():
 
 
 def random_program(seed):
-    """Lookups, and random sums, views and joins of them: whatever the pattern takes must be right."""
+    """Lookups, and random sums, views and joins of them, of which the pattern takes some."""
 
     def forward(x, *tables):
         generator = random.Random(seed)

@@ -33,7 +33,7 @@ def test_quotas_of_both_kinds_of_control_group(tmp_path, groups, files, expected
 def test_threads_follow_torch_the_affinity_and_the_quota(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 12)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
-    monkeypatch.setattr(cpus, "quotas", lambda: [])
+    monkeypatch.setattr(cpus, "quotas", list)
     assert [cpus.thread_count(n) for n in (None, 3, 64)] == [12, 3, 16]
     monkeypatch.setattr(cpus, "quotas", lambda: [8, 4])
     assert [cpus.thread_count(n) for n in (None, 3, 64)] == [4, 3, 4]

@@ -15,7 +15,7 @@ from fusion_backend.frontend.aten.elementwise import scaled
 from fusion_backend.frontend.aten.table import Type, converts
 from fusion_backend.frontend.aten.views import repeat_each
 from fusion_backend.graph import Dim, Node, Size
-from fusion_backend.graph.build import apply, permute, reshape, transpose
+from fusion_backend.graph.build import apply, permute, reshape
 from fusion_backend.graph.dims import product
 
 

@@ -40,10 +40,11 @@ def axis_of(x: Node, dim: int, extra: int = 0) -> int:
 
 def operand(value: Any, dtype: str) -> Node:
     """A tensor, a number or a size as an operand of arithmetic in `dtype`."""
-    # Torch keeps a number at full precision beside 16-bit floats, which an operand cannot.
-    require(dtype in dtypes.PLAIN - {"float16", "bfloat16"}, f"we have no arithmetic in {dtype}")
+    require(dtype in dtypes.PLAIN, f"we have no arithmetic in {dtype}")
     if isinstance(value, Node):
         return cast(value, dtype)
+    if dtype in dtypes.LOW_FLOATS:  # beside which torch keeps a number at full precision
+        dtype = "float32"
     if isinstance(value, Dim):
         return apply("full", dtype=dtype, shape=(), value=value)
     return constant(value, dtype)

@@ -115,7 +115,7 @@ def convert(builder: PlanBuilder, view: View, dtype: str) -> View:
     """`view` as `dtype`: itself, or else a copy."""
     if view.dtype == dtype:
         return view
-    out = builder.allocate(dtype, view.shape)
+    out = builder.allocate(dtype, view.shape, None if view.is_broadcast else view.order)
     program = native.Program([view.dtype], [("cast", dtype, (0,), ())])
     builder.emit(native.elementwise(program, [view], out, builder.threads(out.size)), "cast")
     return out

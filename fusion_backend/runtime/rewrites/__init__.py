@@ -1,14 +1,40 @@
-"""Choices of the lowering that change the opened graph, and never the Symbol.
+"""Choices of the lowering, which change the graph that is lowered and never the Symbol.
 
 A constant that a rewrite makes carries a `note`, which the report shows beside the step that
 reads it.
 """
 
-from fusion_backend.graph import Graph
+from fusion_backend.graph import Graph, Node
+from fusion_backend.graph.inline import inline
+from fusion_backend.graph.simplify import fold_amp_casts
+from fusion_backend.runtime.low_precision import choose_precisions
 from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.rewrites.accumulation import hides_a_reduction, widen_accumulators
+from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
+from fusion_backend.runtime.rewrites.precision import write_out_roundings
 from fusion_backend.runtime.rewrites.siblings import merge_sibling_layers
 from fusion_backend.runtime.rewrites.tables import fold_tables
 
 
-def rewrite_for_speed(graph: Graph, machine: Machine) -> Graph:
-    return merge_sibling_layers(fold_tables(graph, machine))
+def prepare(graph: Graph, machine: Machine | None, *, native: bool, safe: bool) -> Graph:
+    """The graph to run. With no machine, what only serves speed is left out.
+
+    Unless all is to run in torch, each fused node's body takes its place. A node with a Python
+    kernel stays.
+    """
+
+    def body(node: Node) -> Graph | None:
+        if safe and hides_a_reduction(node):
+            return node.subgraph
+        return node._fusion.body if node._fusion and not node._fusion.kernel else None
+
+    if native:
+        graph = fold_amp_casts(inline(graph, body, rename=True))
+    if safe:
+        graph = widen_accumulators(graph)
+    if not native:
+        return graph
+    with_kernels = choose_precisions(graph, machine) if machine else set()
+    if machine and machine.library:
+        graph = merge_sibling_layers(fold_tables(graph, machine))
+    return decompose_batch_norms(write_out_roundings(graph, with_kernels))

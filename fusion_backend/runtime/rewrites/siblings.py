@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from fusion_backend.graph import Array, Graph, Node
+from fusion_backend.graph import Array, Graph, Node, dtypes
 from fusion_backend.graph.build import apply, constant, derived
+
+_FLOATS = dtypes.LOW_FLOATS | {"float32"}
 
 
 def merge_sibling_layers(graph: Graph) -> Graph:
@@ -28,10 +30,10 @@ def merge_sibling_layers(graph: Graph) -> Graph:
 
 
 def is_plain_layer(node: Node) -> bool:
-    """Whether `node` is an FC in float32 whose weights are known."""
+    """Whether `node` is an FC in float32 or less whose weights are known."""
     if node.op != "linear" or node.inputs[0].is_constant:
         return False
-    return all(x.is_constant and x.dtype == "float32" for x in node.inputs[1:])
+    return all(x.is_constant and x.dtype in _FLOATS for x in node.inputs[1:])
 
 
 def _can_merge(graph: Graph, node: Node) -> bool:
@@ -56,7 +58,7 @@ def _one_layer(family: list[Node], source: Node) -> Node:
     inputs = [source, weight]
     if any(x.optional_input("bias") for x in family):
         biases = [x.inputs[2].value if x.inputs[2:] else np.zeros(_width(x)) for x in family]
-        inputs.append(constant(np.concatenate(biases), "float32"))
+        inputs.append(constant(np.concatenate(biases, dtype=np.float32, casting="unsafe")))
     return first.replace(inputs=tuple(inputs), shape=(*first.shape[:-1], width))
 
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusion_backend import native
-from fusion_backend.graph import Array, Graph, Node, Shape
+from fusion_backend.graph import Array, Graph, Node, Shape, dtypes
 from fusion_backend.graph.build import apply, constant, derived, reshape
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.rewrites.siblings import is_plain_layer
@@ -48,7 +48,7 @@ class _Part:
 
     @property
     def folded_bytes(self) -> int:
-        return 4 * len(self.table) * _count(self.layer.shape[-1:])
+        return 4 * _count(self.node.input("weight").shape[:1]) * _count(self.layer.shape[-1:])
 
     def gain(self, per_number: int) -> int:
         """What folding saves on each row of a batch."""
@@ -56,7 +56,11 @@ class _Part:
 
 
 def fold_tables(graph: Graph, machine: Machine) -> Graph:
-    parts = {node: list(_parts(node)) for node in graph.nodes if is_plain_layer(node)}
+    # The costs are those of float32. A layer that really computes in less is too fast to gain.
+    candidates = (
+        x for x in graph.nodes if is_plain_layer(x) and x.dtype not in machine.low_kernels
+    )
+    parts = {node: list(_parts(node)) for node in candidates}
     lookups = [part for found in parts.values() for part in found if part.lookup is not None]
     chosen = _choose(lookups, machine.options.fold_budget_mb * _MB)
     if lookups and machine.options.fold_budget_mb:
@@ -95,8 +99,8 @@ def _count(shape: Shape) -> int:
 
 
 def _parts(layer: Node) -> Iterator[_Part]:
-    rows, start = layer.shape[:-1], 0
-    for node in _columns(layer.input("input"), rows):
+    rows, start, source = layer.shape[:-1], 0, layer.input("input")
+    for node in _columns(source.inputs[0] if source.op == "amp_cast" else source, rows):
         width = _count(node.shape[len(rows) :])
         is_lookup = node.op == "embedding" and len(node.shape) > len(rows)
         if (
@@ -134,7 +138,7 @@ class _Folder:
 
     def __init__(self, layer: Node, machine: Machine) -> None:
         self._layer, self._machine, self._rows = layer, machine, layer.shape[:-1]
-        self._weight = layer.input("weight").value
+        self._weight = layer.input("weight").value.astype(np.float32, copy=False)
         self._origin = layer
         self._copies: dict[Node, Node] = {}
 
@@ -153,10 +157,19 @@ class _Folder:
             columns = np.concatenate([np.arange(p.start, p.start + p.width) for p in rest])
             shape = (len(self._weight), len(columns))
             weight = derived(_take_columns, layer.input("weight"), constant(columns), shape=shape)
-            other = layer.replace(inputs=(self._join(rest), weight, *layer.inputs[2:]))
+            source = self._typed(self._join(rest))
+            other = layer.replace(inputs=(source, weight, *layer.inputs[2:]))
         if other is None:
-            return total
-        return apply("add", other, total).replace(name=layer.name, module_path=layer.module_path)
+            return self._typed(total)
+        return self._in_layer(apply("add", other, total, dtype=layer.dtype))
+
+    def _typed(self, node: Node) -> Node:
+        """`node`, rounded as the layer's values are."""
+        dtype = self._layer.dtype
+        return node if node.dtype == dtype else self._in_layer(apply("amp_cast", node, dtype=dtype))
+
+    def _in_layer(self, node: Node) -> Node:
+        return node.replace(name=self._layer.name, module_path=self._layer.module_path)
 
     def _join(self, parts: Sequence[_Part]) -> Node:
         pieces = [
@@ -180,7 +193,10 @@ class _Folder:
     def _fold_table(self, part: _Part, note: str) -> Node:
         """It keeps the table's name and its rows, so a bad id gets the same error."""
         columns = np.ascontiguousarray(self._weight[:, part.start : part.start + part.width].T)
-        folded = constant(_multiply(part.table, columns, self._machine.threads))
+        table = part.table.astype(dtypes.numbers(self._layer.dtype), copy=False)
+        folded = constant(
+            _multiply(table.astype(np.float32, copy=False), columns, self._machine.threads)
+        )
         return folded.replace(name=part.node.input("weight").name, attrs={"note": note})
 
     def _copy(self, node: Node) -> Node:

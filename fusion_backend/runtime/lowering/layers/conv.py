@@ -1,5 +1,6 @@
 """Convolutions, plain and transposed. Images go in and come out with their channels last."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +12,8 @@ from fusion_backend.graph import Array, Node
 from fusion_backend.graph.dims import dims_in
 from fusion_backend.onednn import Arg, Implementation, Layout, PostOp, Window
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers import winograd
+from fusion_backend.runtime.lowering.elementwise import convert
+from fusion_backend.runtime.lowering.layers import sixteen_bit, winograd
 from fusion_backend.runtime.lowering.layers.choice import Candidate, emit_best
 from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
 from fusion_backend.runtime.lowering.layers.panels import emit_fully_connected, own_panels
@@ -22,13 +24,13 @@ from fusion_backend.runtime.lowering.layers.primitives import (
     library_of,
     packed,
 )
-from fusion_backend.runtime.lowering.table import float32_only, lowers
+from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import ShapeError, View, dense_strides
 
 
 def _check(node: Node) -> None:
-    float32_only(node)
+    sixteen_bit.check_layer(node)
     weight = node.input("weight")
     require(0 not in weight.shape, "its weight is empty")
     require(not any(dims_in(node.attrs)), "an attribute of it depends on a free size")
@@ -42,6 +44,12 @@ def _conv(builder: PlanBuilder, unit: Unit) -> None:
     if not source.size:
         raise ShapeError("its input is empty")
     layer = Layer(builder, unit, [0, *range(2, len(source.shape)), 1])
+    if source.dtype != "float32":
+        low = _Convolution(builder, layer, source := builder.dense(source, layer.order))
+        operation = functools.partial(low.operation, builder, builder.machine.threads)
+        if sixteen_bit.try_emit(builder, layer, operation):
+            return
+        source = convert(builder, source, "float32")
     conv = _Convolution(builder, layer, source)
 
     candidates: dict[str, Candidate] = {"direct": conv.emit_direct}
@@ -97,15 +105,18 @@ class _Convolution:
         emit_fully_connected(builder, layer, rows, own_panels(builder, self.weight), threads)
 
     def emit_direct(self, builder: PlanBuilder, threads: int) -> None:
+        emit_operation(builder, self.layer, self.operation(builder, threads, "float32"))
+
+    def operation(self, builder: PlanBuilder, threads: int, writes: str) -> Operation:
         library, layer = library_of(builder), self.layer
         source, bias = self._dense_source(builder), bias_of(builder, layer)
 
         def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
             return library.convolution(
-                library.strided(source.shape, source.strides),
-                library.any_layout(self.weights_shape),
+                library.strided(source.shape, source.strides, source.dtype),
+                library.any_layout(self.weights_shape, source.dtype),
                 library.strided(bias.shape) if bias else None,
-                library.strided(layer.shape, dense_strides(layer.shape, layer.order)),
+                library.strided(layer.shape, dense_strides(layer.shape, layer.order), writes),
                 post_ops,
                 window=self.window,
                 transposed=self.transposed,
@@ -119,8 +130,8 @@ class _Convolution:
 
         # A deconvolution may apply its post-ops in a reference loop, and its name does not tell.
         name = "deconvolution" if self.transposed else "convolution"
-        operation = Operation(name, implementations, operands, takes_post_ops=not self.transposed)
-        emit_operation(builder, layer, operation)
+        name = name if source.dtype == "float32" else f"{source.dtype} {name}"
+        return Operation(name, implementations, operands, takes_post_ops=not self.transposed)
 
     def _dense_source(self, builder: PlanBuilder) -> View:
         source, order = self.source, self.layer.order

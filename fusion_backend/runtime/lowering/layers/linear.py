@@ -1,5 +1,6 @@
 """Fully connected layers: oneDNN's inner product, or our own kernel on the same weights."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,9 @@ from fusion_backend import native
 from fusion_backend.graph import Node
 from fusion_backend.onednn import Arg, Implementation, Layout, PostOp
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers.choice import Candidate, emit_best
+from fusion_backend.runtime.lowering.elementwise import convert
+from fusion_backend.runtime.lowering.layers import sixteen_bit
+from fusion_backend.runtime.lowering.layers.choice import Candidate, emit_best, threads_for
 from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
 from fusion_backend.runtime.lowering.layers.panels import (
     emit_fully_connected,
@@ -53,14 +56,20 @@ def work_of(rows: int, depth: int, columns: int) -> int:
     return max(rows, _MEMORY_BOUND_ROWS) * depth * max(columns, native.vector_lanes())
 
 
-@lowers("linear", needs_onednn=True)
+@lowers("linear", sixteen_bit.check_layer, needs_onednn=True)
 def _linear(builder: PlanBuilder, unit: Unit) -> None:
     source = builder.view(unit.lead.input("input"))
     last = len(source.shape) - 1
     # Rows are taken in the order in which they lie, which need not be that of the axes.
     order = [*(axis for axis in source.order if axis != last), last]
     layer, depth = Layer(builder, unit, order), source.shape[last]
-    product = _Product(layer, builder.reshape(source.permute(order), (layer.rows, depth)))
+    source = builder.reshape(source.permute(order), (layer.rows, depth))
+    if source.dtype != "float32" and depth:
+        threads = threads_for(builder, work_of(layer.rows, depth, layer.channels))
+        operation = functools.partial(sixteen_bit.inner_product, builder, layer, source, threads)
+        if sixteen_bit.try_emit(builder, layer, operation):
+            return
+    product = _Product(layer, convert(builder, source, "float32"))
 
     candidates: dict[str, Candidate] = {}
     if depth == 0 or product.weight.is_constant:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fusion_backend import native
 from fusion_backend.errors import FusionError
-from fusion_backend.graph import Array, Node
+from fusion_backend.graph import Array, Node, dtypes
 from fusion_backend.onednn import Arg, Implementation, Layout, Library, PostOp, post_op_arg
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers.layer import Layer
@@ -33,7 +33,7 @@ def packed(
     array = builder.machine.shared(
         ("packed", weight, layout), lambda: library.pack(arrange(weight.value), layout, threads)
     )
-    return builder.constant(array.view("float32"))
+    return builder.constant(array.view(dtypes.storage(layout.dtype)), layout.dtype)
 
 
 def emit_primitive(
@@ -66,6 +66,8 @@ class Operation:
     operands: Callable[[Implementation], dict[int, View]]
     as_matrix: bool = False
     takes_post_ops: bool = True
+    # The same, but writing the unit's result, which is the last link's rounded to 16 bits.
+    rounding: Callable[[Sequence[PostOp]], Iterator[Implementation]] | None = None
 
 
 def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> None:
@@ -86,6 +88,11 @@ def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> 
             break
         bound.pop()
 
+    rounds = None
+    if operation.rounding and len(bound) == len(layer.links) and not over:
+        rounds = first_fast(operation.rounding([post_op for post_op, _ in bound]))
+        chosen = rounds or chosen
+
     operands = operation.operands(chosen)
     for index, (_, argument) in enumerate(bound):
         if argument:
@@ -95,4 +102,8 @@ def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> 
         detail = layer.describe(operation.name, len(bound))
         emit_primitive(builder, chosen, {**operands, Arg.DST: out}, detail)
 
-    layer.write(builder, len(bound), layer.is_dense, emit, over if bound else None)
+    if rounds:
+        emit(out := builder.allocate(layer.unit.result.dtype, layer.shape, layer.order))
+        builder.bind(layer.unit.result, out)
+    else:
+        layer.write(builder, len(bound), layer.is_dense, emit, over if bound else None)

@@ -1,0 +1,170 @@
+"""Where two forms of one model part ways, node by node."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fusion_backend import config
+from fusion_backend.api import capture
+from fusion_backend.calling.tensors import is_torch, plain
+from fusion_backend.errors import FusionError
+from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.graph.build import apply, placeholder
+from fusion_backend.graph.inline import inline
+from fusion_backend.model import FusedModel
+from fusion_backend.report import columns
+from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.program import Program
+from fusion_backend.symbol import Symbol
+
+
+@dataclass(frozen=True)
+class NodeError:
+    """Each error is the norm of the difference from the reference, over the reference's norm."""
+
+    node: str
+    module_path: str
+    dtype: str
+    added: float  # when the node is given the reference's inputs
+    so_far: float  # when the candidate runs as it is
+
+
+@dataclass(frozen=True)
+class Comparison:
+    nodes: list[NodeError]
+
+    @property
+    def worst(self) -> NodeError:
+        """The node that adds the largest error: the first to exclude."""
+        return max(self.nodes, key=lambda row: row.added)
+
+    def __iter__(self) -> Iterator[NodeError]:
+        return iter(self.nodes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        rows = [(x.node, x.module_path, x.dtype, f"{x.added:.1e}", f"{x.so_far:.1e}") for x in self]
+        table = columns([("node", "module", "dtype", "added", "so far"), *rows], "<<<>>")
+        where = f" ({self.worst.module_path})" if self.worst.module_path else ""
+        return f"{table}\nThe largest error is added by {self.worst.node}{where}."
+
+
+def compare(
+    reference: Any,
+    candidate: Any,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """List, for each node of `candidate`, the error that it adds and the error so far.
+
+    Either side is a module, which runs in torch, a Symbol or a FusedModel. Both must come from
+    one model, as values are paired by the names that capture gave them.
+    """
+    args = () if example_inputs is None else example_inputs
+    call = (args if type(args) is tuple else (args,), dict(example_kwargs or {}))
+    theirs, ours = _Side(reference, *call), _Side(candidate, *call)
+
+    unfused = inline(theirs.graph, lambda node: node.subgraph, rename=False)
+    expected = {_identity(node): value for node, value in theirs.values(unfused).items()}
+    actual = ours.values(ours.graph)
+    paired = {
+        node: expected[_identity(node)]
+        for node, value in actual.items()
+        if _identity(node) in expected and expected[_identity(node)].shape == value.shape
+    }
+    listed = [
+        x
+        for x in ours.graph.nodes
+        if x in paired and x.dtype in dtypes.FLOATS and x.op != "amp_cast"
+    ]
+    if not listed:
+        raise FusionError("the two sides have no float value in common: are they one model?")
+
+    alone = ours.values_given(listed, actual | paired)
+    return Comparison(
+        [
+            NodeError(
+                (origin := node.inputs[0] if node.op == "getitem" else node).name,
+                origin.module_path,
+                node.dtype,
+                _error(value, paired[node]),
+                _error(actual[node], paired[node]),
+            )
+            for node, value in zip(listed, alone, strict=True)
+        ]
+    )
+
+
+class _Side:
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        from fusion_backend.frontend.arrays import to_tensor
+
+        options = model._options if isinstance(model, FusedModel) else {}
+        symbol = model.symbol if isinstance(model, FusedModel) else model
+        if not isinstance(symbol, Symbol):
+            symbol = capture(model, args, kwargs).get_backend_symbol("NONE")
+        interface, self.graph, self._is_native = symbol._interface, symbol._graph, symbol._is_native
+        given = zip(interface.limits.inputs, interface.arguments.read(args, kwargs), strict=True)
+        tensors = [plain(spec.name, x) for spec, x in given]
+        self._sizes = interface.limits.check(tensors)
+        self._inputs = [x if is_torch(x) else to_tensor(x) for x in (*tensors, *interface.state)]
+        # Folding a table would compute a layer without the value that it is to be given.
+        self._options = config.resolve({**options, "fold_budget_mb": 0, "tune": False})
+
+    def values(self, graph: Graph) -> dict[Node, Any]:
+        nodes = [x for x in (*graph.inputs, *graph.nodes) if x.dtype in dtypes.PLAIN]
+        return dict(zip(nodes, self._run(Graph(graph.inputs, nodes), self._inputs), strict=True))
+
+    def values_given(self, nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
+        """Each node's value, computed from the `given` values of its inputs."""
+        stand_ins: dict[Node, Node] = {}
+
+        def fed(node: Node) -> Node:
+            return node.replace(inputs=tuple(map(source, node.inputs)))
+
+        def source(node: Node) -> Node:
+            if node.is_constant:
+                return node
+            if node.op == "amp_cast" or node not in given:  # a cast counts for its reader
+                return fed(node)
+            if node not in stand_ins:
+                dtype = dtypes.name_of(given[node].dtype)
+                stand_ins[node] = placeholder(node.name, dtype, node.shape)
+            value = stand_ins[node]
+            return (
+                value if value.dtype == node.dtype else apply("amp_cast", value, dtype=node.dtype)
+            )
+
+        outputs = [fed(node) for node in nodes]
+        return self._run(Graph(stand_ins.values(), outputs), [given[x] for x in stand_ins])
+
+    def _run(self, graph: Graph, tensors: Sequence[Any]) -> list[Any]:
+        program = Program(graph, Machine(self._options), native=self._is_native)
+        return program.run(tensors, self._sizes, as_torch=True)
+
+
+def _identity(node: Node) -> tuple[str, str]:
+    """The name and module path of the captured node whose value `node` has."""
+    while True:
+        if node.op == "getitem" and (inner := node.inputs[0].subgraph):
+            node = inner.outputs[node.attrs["index"]]
+        elif node.subgraph:
+            node = node.subgraph.outputs[0]
+        elif node.op == "amp_cast":
+            node = node.inputs[0]
+        else:
+            return node.name, node.module_path
+
+
+def _error(ours: Any, theirs: Any) -> float:
+    """Infinite where one side has a NaN or an infinity that the other has not."""
+    ours, theirs = ours.double(), theirs.double()
+    differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
+    distance = float((ours - theirs)[differs].norm())
+    size = float(theirs[theirs.isfinite()].norm())
+    if not math.isfinite(distance) or (distance and not size):
+        return math.inf
+    return distance and distance / size

@@ -1,0 +1,58 @@
+"""Whether this CPU computes in float16 or bfloat16, or we emulate them."""
+
+import functools
+import logging
+
+import numpy as np
+
+from fusion_backend.errors import FusionError
+from fusion_backend.graph import Array, Graph, dtypes
+from fusion_backend.graph.ops import LAYERS
+from fusion_backend.onednn import Arg, Library
+from fusion_backend.runtime.machine import Machine
+
+# oneDNN takes bfloat16 on these too, by an emulation of its own that is slower than float32.
+_WITHOUT_INSTRUCTIONS = ("avx512_core", "avx512_core_vnni")
+
+
+def choose_precisions(graph: Graph, machine: Machine) -> set[str]:
+    """The low dtypes of the graph's layers that have kernels here. The rest are reported."""
+    used = {node.dtype for node in graph.nodes if node.op in LAYERS} & dtypes.LOW_FLOATS
+    for dtype in sorted(used):
+        if machine.library and has_kernels(machine.library, dtype):
+            machine.low_kernels.add(dtype)
+            machine.notes.append(f"{dtype} layers run on oneDNN's {dtype} kernels")
+            continue
+        message = (
+            f"{dtype} is emulated: there is no kernel for it on this CPU, so values are rounded "
+            "to it and computed in float32. That is no faster than float32"
+        )
+        if machine.options.strict:
+            raise FusionError(f"strict is on, and {message}")
+        machine.notes.append(message)
+        _warn_once(message)
+    return machine.low_kernels
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("fusion_backend").warning("%s", message)
+
+
+@functools.cache
+def has_kernels(library: Library, dtype: str) -> bool:
+    """Whether oneDNN has a real inner product in `dtype`, that also gives the right answer."""
+    shape = (32, 32)
+    source, weights = library.strided(shape, dtype=dtype), library.any_layout(shape, dtype)
+    found = library.inner_product(source, weights, None, library.strided(shape), threads=1)
+    product = next((x for x in found if not x.is_reference), None)
+    if product is None or library.isa in _WITHOUT_INSTRUCTIONS:
+        return False
+    matrix = (np.arange(32 * 32, dtype=np.float32) % 7).reshape(shape)
+    arrays: dict[int, Array] = {
+        Arg.SRC: matrix.astype(dtypes.numbers(dtype)),
+        Arg.WEIGHTS: library.pack(matrix, product.layout(Arg.WEIGHTS), threads=1),
+        Arg.DST: np.empty(shape, np.float32),
+    }
+    product.create().execute(arrays)
+    return np.array_equal(arrays[Arg.DST], np.einsum("mk,nk->mn", matrix, matrix))

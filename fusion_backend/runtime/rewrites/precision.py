@@ -1,0 +1,101 @@
+"""Nodes in float16 and bfloat16, as float32 arithmetic with the roundings written out.
+
+A low node computes in float32 and rounds its result once; inside a fused node, nothing is rounded
+between a layer and its post-ops. Where the CPU has kernels for the type, a rounded value is stored
+in it and layers read it so. Elsewhere it is emulated: the same value, stored in float32.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.graph.build import apply, derived
+from fusion_backend.graph.ops import MOVERS
+
+_FULL = "float32"
+_CASTS = ("cast", "amp_cast")
+_ANY_DTYPE = "reshape expand permute slice select concat stack index gather".split()
+_READ_LOW = ("linear", "conv")  # oneDNN's primitives, on their first input
+
+
+def write_out_roundings(graph: Graph, with_kernels: Collection[str]) -> Graph:
+    """`with_kernels` are the low dtypes that this CPU computes in."""
+    values = (x for node in graph.nodes for x in (node, *node.inputs))
+    if not any(x.dtype in dtypes.LOW_FLOATS for x in values):
+        return graph
+    return _Widening(graph, with_kernels).run()
+
+
+class _Widening:
+    def __init__(self, graph: Graph, with_kernels: Collection[str]) -> None:
+        self._graph, self._with_kernels = graph, with_kernels
+        self._stored: dict[Node, Node] = {}  # each old node's value, rounded, in either type
+        self._unrounded: dict[Node, Node] = {}
+        self._converted: dict[tuple[Node, str, str], Node] = {}
+
+    def run(self) -> Graph:
+        for node in self._graph.nodes:
+            self._stored[node] = self._compute(node)
+        outputs = [self._as(x, x.dtype, x) for x in self._graph.outputs]
+        return Graph(self._graph.inputs, outputs)
+
+    def _compute(self, node: Node) -> Node:
+        stored = [self._stored.get(x, x) for x in node.inputs]
+        if "." in node.op or node.op == "getitem" or node.subgraph:  # runs from Python, as it is
+            return node.replace(inputs=tuple(self._as(x, x.dtype, node) for x in node.inputs))
+        if node.op in _ANY_DTYPE and all(
+            x.dtype == y.dtype for x, y in zip(stored, node.inputs, strict=True)
+        ):
+            return node.replace(inputs=tuple(stored))
+
+        inputs = tuple(self._operand(node, index) for index in range(len(node.inputs)))
+        is_low = node.dtype in dtypes.LOW_FLOATS
+        if node.op in _CASTS:
+            if is_low:
+                return self._rounded(inputs[0], node)
+            return _cast(inputs[0], node.dtype, node)
+        new = node.replace(inputs=inputs, dtype=_FULL if is_low else node.dtype)
+        if not is_low or node.op in MOVERS - {"pad"}:
+            return new
+        self._unrounded[node] = new
+        return self._rounded(new, node)
+
+    def _operand(self, reader: Node, index: int) -> Node:
+        source = reader.inputs[index]
+        if source.dtype not in dtypes.LOW_FLOATS:
+            return self._stored.get(source, source)
+        is_post_op = reader.kind == "elementwise" or reader.op == "amp_cast"
+        keeps_float = reader.dtype in dtypes.FLOATS
+        if source in self._unrounded and source.name == reader.name and is_post_op and keeps_float:
+            return self._unrounded[source]
+        reads_low = index == 0 and reader.op in _READ_LOW and source.dtype in self._with_kernels
+        return self._as(source, source.dtype if reads_low else _FULL, reader)
+
+    def _rounded(self, value: Node, node: Node) -> Node:
+        low = _cast(value, node.dtype, node)
+        return low if node.dtype in self._with_kernels else _cast(low, _FULL, node)
+
+    def _as(self, node: Node, dtype: str, reader: Node) -> Node:
+        """The rounded value in `dtype`. A conversion is the reader's, and so may join its pass."""
+        value = self._stored.get(node, node)
+        if value.dtype == dtype:
+            return value
+        key = (value, dtype, "" if value.is_constant else reader.name)
+        if key not in self._converted:
+            if value.is_constant:
+                wide = derived(np.asarray, value, shape=value.shape, dtype=dtype)
+                self._converted[key] = wide.replace(attrs=value.attrs)
+            elif value.op == "cast" and value.inputs[0].dtype == dtype in dtypes.LOW_FLOATS:
+                self._converted[key] = value.inputs[0]
+            else:
+                self._converted[key] = _cast(value, dtype, reader)
+        return self._converted[key]
+
+
+def _cast(value: Node, dtype: str, origin: Node) -> Node:
+    if value.dtype == dtype:
+        return value
+    return apply("cast", value, dtype=dtype).replace(
+        name=origin.name, module_path=origin.module_path
+    )
