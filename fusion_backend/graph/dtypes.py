@@ -28,7 +28,7 @@ def numbers(dtype: str) -> np.dtype[Any]:
 
 
 def largest(dtype: str) -> float:
-    return float(ml_dtypes.finfo(numbers(dtype)).max)
+    return float(ml_dtypes.finfo(numbers(dtype)).max)  # type: ignore[no-untyped-call]
 
 
 def name_of(dtype: Any) -> str:

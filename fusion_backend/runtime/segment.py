@@ -17,7 +17,7 @@ from fusion_backend.runtime.lowering import lower
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.machine import Machine, planning
 from fusion_backend.runtime.schedule import Schedule
-from fusion_backend.runtime.units import LAYERS
+from fusion_backend.runtime.units import TAKE_POST_OPS
 from fusion_backend.runtime.views import ShapeError
 
 MAX_PLANS = 256
@@ -64,7 +64,7 @@ class Segment:
     def _tuning(self) -> contextlib.AbstractContextManager[None]:
         if (tuner := self._machine.tuner) is None:
             return contextlib.nullcontext()
-        return tuner.showing_progress(sum(unit.lead.op in LAYERS for unit in self._schedule.units))
+        return tuner.showing_progress(sum(unit.lead.op in TAKE_POST_OPS for unit in self._schedule.units))
 
     def _make_plan(self, tensors: Sequence[Any], sizes: dict[str, int]) -> tuple[native.Plan, int]:
         builder = PlanBuilder(self._machine, self._schedule, sizes)

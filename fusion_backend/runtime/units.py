@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.ops import LAYERS
 
-_TAKE_POST_OPS = LAYERS - {"attention"}
+TAKE_POST_OPS = LAYERS - {"attention"}
 LOOKUPS = frozenset({"embedding", "embedding_bag"})
 _AROUND_LOOKUPS = LOOKUPS | {"cast", "add", "sum", "mean", "concat", "stack"}
 _MAX_ELEMENTWISE = 48  # each value of a pass takes a block of the first-level cache
@@ -71,7 +71,7 @@ def _tile(graph: Graph, nodes: Sequence[Node]) -> list[Unit]:
                 if len(members) == _MAX_ELEMENTWISE:
                     continue
                 pending += node.inputs
-            elif root.kind == "elementwise" and node.op in _TAKE_POST_OPS and lead is root:
+            elif root.kind == "elementwise" and node.op in TAKE_POST_OPS and lead is root:
                 lead = node
             elif not _is_residual(node, root):
                 continue

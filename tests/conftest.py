@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+# Threads that spin while they wait take minutes from a suite that shares its cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.fixture(autouse=True)
+def same_start(monkeypatch):
+    """The same random numbers, and none of the caller's options but the choice of library."""
+    import torch
+
+    from fusion_backend.config import SETTINGS
+
+    torch.manual_seed(0)
+    for setting in SETTINGS:
+        for variable in setting.variables if setting.name != "onednn_library" else ():
+            monkeypatch.delenv(variable, raising=False)
