@@ -34,21 +34,21 @@ _TYPICAL_ROWS = 256
 # With fewer rows, reading the weights takes longer than multiplying by them.
 _MEMORY_BOUND_ROWS = 4
 # Up to so many rows our kernel is clearly faster on AVX2: it costs less to start, and it fetches
-# weights that the second-level cache cannot keep ahead of their use.
-_FEW_ROWS, _STREAMED_ROWS = 64, 512
+# what the second-level cache does not hold ahead of its use.
+_FEW_ROWS, _MANY_ROWS = 64, 512
 _CACHED_BYTES = 512 << 10
-# A layer this narrow or shallow is one pass over its rows, and oneDNN may add a copy or a second.
+# With so few inputs or outputs, a layer is little more than one pass over its rows.
 _THIN = 16
 
 
 def prefers_own_kernel(rows: int, depth: int, columns: int) -> bool:
     if native.isa() == "portable":
         return False
-    if min(depth, columns) <= _THIN:
+    if columns <= _THIN:
         return True
     if native.isa() == "avx2":
-        is_streamed = 4 * depth * columns > _CACHED_BYTES
-        return rows <= (_STREAMED_ROWS if is_streamed else _FEW_ROWS)
+        waits_for_memory = depth <= _THIN or 4 * depth * columns > _CACHED_BYTES
+        return rows <= (_MANY_ROWS if waits_for_memory else _FEW_ROWS)
     return rows <= _MEMORY_BOUND_ROWS
 
 
