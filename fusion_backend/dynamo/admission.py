@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.utils import _pytree as pytree
 
 from fusion_backend.decline import require
+from fusion_backend.frontend.mutation import storages
 
 # They steer autograd alone, and so mean nothing in a graph that needs no gradient.
 AUTOGRAD_SWITCHES = (
@@ -56,5 +57,5 @@ def admit(graph: fx.Graph, example_inputs: Any) -> None:
         require(node.kwargs.get("out") is None, f"{name} writes to `out`")
         for tensor in fake_tensors(node):
             require(tensor.device.type == "cpu", f"{node.name} is on {tensor.device}")
-            is_dense = tensor.layout == torch.strided and not tensor.is_nested
-            require(is_dense, f"{node.name} is sparse or nested")
+            is_dense = tensor.layout == torch.strided and not tensor.is_nested and storages(tensor)
+            require(is_dense, f"{node.name} is sparse, nested or inside a transform such as vmap")

@@ -13,8 +13,9 @@ import torch
 from torch import fx
 
 from fusion_backend.decline import require
-from fusion_backend.dynamo.admission import AUTOGRAD_SWITCHES, fake_tensors, fake_value
+from fusion_backend.dynamo.admission import AUTOGRAD_SWITCHES, fake_value
 from fusion_backend.dynamo.inputs import Inputs
+from fusion_backend.frontend.mutation import storages
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ class _Tail:
     def _make(self, node: fx.Node) -> fx.Node:
         if node in self._positions:
             return self._item(self._arguments, self._positions[node])
-        value, memory = fake_value(node), _storages(node)
-        shared = [source for source in node.all_input_nodes if _storages(source) & memory]
+        value = fake_value(node)
+        shared = [x for x in node.all_input_nodes if storages(fake_value(x)) & storages(value)]
         if same := next((source for source in shared if fake_value(source) is value), None):
             return self._value(same)  # the op worked in place, or did nothing
         if shared:
@@ -81,10 +82,6 @@ class _Tail:
 
     def _item(self, sequence: fx.Node, index: int) -> fx.Node:
         return self.graph.call_method("__getitem__", (sequence, index))
-
-
-def _storages(node: fx.Node) -> set[int]:
-    return {x.untyped_storage()._cdata for x in fake_tensors(node)}
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int] | None:

@@ -96,6 +96,21 @@ def _axes(spec: Any, tensor: torch.Tensor) -> dict[int, Any]:
 
 def trace_with_free_sizes(tracer: Tracer, free: FreeAxes, expected: Any) -> Trace:
     """A trace that gives `expected` on the example, with as much left free as the model allows."""
+    try:
+        return _trace_checked(tracer, free, expected)
+    except CaptureError:
+        if free.are_chosen or not any(free.dims):
+            raise
+    # Some code works on plain sizes alone. If this fails too, the sizes were not the cause.
+    fixed = _trace_checked(tracer, FreeAxes([{} for _ in free.dims], True), expected)
+    batches = [{axis: dim for axis, dim in dims.items() if axis == 0} for dims in free.dims]
+    try:
+        return _trace_checked(tracer, FreeAxes(batches, False), expected)
+    except CaptureError:
+        return _explained(fixed, "the model cannot be traced with it free")
+
+
+def _trace_checked(tracer: Tracer, free: FreeAxes, expected: Any) -> Trace:
     tensors = tracer.example.tensors
     why_fixed = "" if free.are_chosen else "the model fixes it, as a loop over rows does"
     for axes in _ways_to_double(tensors, free):
@@ -106,7 +121,7 @@ def trace_with_free_sizes(tracer: Tracer, free: FreeAxes, expected: Any) -> Trac
             trace = trials.check(_trace(tracer, doubled, free), tensors, expected)
             return trials.check_on_other_values(trace, tracer)
         except (CaptureError, trials.Mismatch) as error:
-            if not isinstance(error.__cause__, InputError):
+            if isinstance(error, trials.Mismatch) and not isinstance(error.__cause__, InputError):
                 why_fixed = "the model does not compute the same for 1 row as for more"
 
     try:
@@ -116,6 +131,10 @@ def trace_with_free_sizes(tracer: Tracer, free: FreeAxes, expected: Any) -> Trac
             f"the traced graph does not give the model's answer on the example ({mismatch}). "
             "Does the model depend on state or randomness outside torch?"
         ) from mismatch
+    return _explained(trace, why_fixed)
+
+
+def _explained(trace: Trace, why_fixed: str) -> Trace:
     limits = dataclasses.replace(trace.interface.limits, why_fixed=why_fixed)
     return trace.with_interface(limits=limits)
 

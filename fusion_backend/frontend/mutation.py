@@ -50,13 +50,13 @@ def functionalised(program: ExportedProgram) -> ExportedProgram:
 def _needs_functionalising(graph: fx.Graph) -> bool:
     """Whether some change can be seen other than through the changing op's own result.
 
-    Functionalising also opens the blocks that run under `no_grad` or `autocast`.
+    Functionalising also opens the blocks that run under `no_grad`, `autocast` or `vmap`.
     """
     position = {node: index for index, node in enumerate(graph.nodes)}
     last_read: dict[fx.Node, int] = {}  # for each base: of it, or of any view of it so far
     base: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        if node.target in _MODE_BLOCKS:
+        if node.target in _MODE_BLOCKS or "functorch" in getattr(node.target, "__module__", ""):
             return True
         source = _aliased_input(node)
         base[node] = root = base[source] if source else node
@@ -79,15 +79,18 @@ def _aliased_input(node: fx.Node) -> fx.Node | None:
     declared = schema is not None and any(result.alias_info for result in schema.returns)
     if declared or node.target is operator.getitem or "dropout" in str(node.target):
         return node.all_input_nodes[0]
-    own = _storage(node)
-    return next((x for x in node.all_input_nodes if own and _storage(x) == own), None)
+    own = storages(node.meta.get("val"))
+    return next((x for x in node.all_input_nodes if storages(x.meta.get("val")) & own), None)
 
 
-def _storage(node: fx.Node) -> int | None:
-    value = node.meta.get("val")
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return int(value.untyped_storage()._cdata)
-    return None
+def storages(value: Any) -> set[int]:
+    """The identities of the blocks of memory behind a tensor, or behind a sequence of them."""
+    if isinstance(value, list | tuple):
+        return set().union(*map(storages, value))
+    try:
+        return {value.untyped_storage()._cdata}
+    except (AttributeError, NotImplementedError):  # no tensor, or one such as `vmap` makes
+        return set()
 
 
 def renormed_table(node: fx.Node) -> fx.Node:

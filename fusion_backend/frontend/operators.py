@@ -137,6 +137,8 @@ def _template(value: Any, places: Mapping[Any, Any]) -> Any:
         return (list if isinstance(value, list) else tuple)(_template(x, places) for x in value)
     if isinstance(value, dict):
         return {key: _template(item, places) for key, item in value.items()}
+    if isinstance(value, torch.Generator):
+        raise CaptureError("the model draws from a generator of its own: use torch's default one")
     if isinstance(value, fx.GraphModule):
         return _routine(value)
     return Operator(_name_of(value)) if isinstance(value, torch._ops.OperatorBase) else value

@@ -26,8 +26,8 @@ def while_tracing(function: Any, model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def _symbolic_len(function: Any, model: nn.Module) -> Iterator[None]:
     """Python's `len` can give nothing but an int, so the model's own files get another."""
-    functions = [function, *{type(module).forward for module in model.modules()}]
-    scopes = (getattr(inspect.unwrap(f), "__globals__", {}) for f in functions)
+    functions = [function, *{inspect.getattr_static(type(m), "forward") for m in model.modules()}]
+    scopes = (getattr(inspect.unwrap(f), "__globals__", {}) for f in functions if callable(f))
     patched = {
         id(scope): scope
         for scope in scopes

@@ -290,6 +290,7 @@ def test_change_that_depends_on_the_inputs_strides(function, mode):
         (lambda: nn.Sequential(nn.Linear(4, 4), nn.Dropout()), "training mode"),
         (lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), "training mode"),
         (lambda: Lambda(lambda x: (x + 1).unsqueeze_(0)), "unsqueeze_"),
+        (lambda: Lambda(lambda x: torch.vmap(torch.dot)(x, x)), "vmap"),
     ],
 )
 def test_graph_that_cannot_be_captured_runs_in_torch(log, make, reason):

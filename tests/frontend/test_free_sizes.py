@@ -98,6 +98,13 @@ def test_loop_over_rows_fixes_the_batch_and_the_error_says_so(batch):
         fast(torch.randn(5, 4))
 
 
+def test_code_that_needs_plain_sizes_fixes_no_more_than_it_must():
+    optimized(lambda x: x * {4: 2, 8: 3}[x.shape[1]], *rows(1, 5))
+    fast = optimized(lambda x: x * {3: 2, 5: 3}[x.shape[0]], *rows(3))
+    with pytest.raises(fb.InputError, match=r"size 5; expected 3.*cannot be traced with it free"):
+        fast(torch.randn(5, 4))
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 def test_bare_squeeze_gives_eagers_rank(batch):
     model = randomise(Lambda(lambda x, fc: fc(x).squeeze().sigmoid(), nn.Linear(4, 1)))

@@ -99,6 +99,7 @@ FUNCTIONS = {
     "masked assignment": masked_assignment,
     "gradients on": with_gradients_on,
     "autocast": with_autocast,
+    "vmap": lambda x: torch.vmap(torch.dot)(x, x),
     "einsum": lambda x: torch.einsum("ij,kj->ik", x, x),
     "interpolate": lambda x: functional.interpolate(x[None, None], scale_factor=1.5),
     "one hot": lambda x: functional.one_hot(x.argmax(1), 4),
@@ -125,6 +126,14 @@ def test_torch_runs_between_native_segments():
 def test_nodes_in_torch_can_be_pickled(name):
     fast = pickle.loads(pickle.dumps(fb.optimize(FUNCTIONS[name], torch.randn(3, 4))))
     assert_like_eager(fast, FUNCTIONS[name], torch.randn(5, 4))
+
+
+def test_generator_of_the_models_own_is_refused():
+    def noisy(x):
+        return x + torch.randn(4, generator=torch.Generator().manual_seed(3))
+
+    with pytest.raises(fb.CaptureError, match="generator of its own"):
+        fb.capture(noisy, torch.randn(2, 4))
 
 
 def test_assertion_on_values_is_kept():
