@@ -98,8 +98,8 @@ def _restore(table: Any, before: dict[Any, Any]) -> list[Any]:
 
 def _version(tensor: torch.Tensor) -> int | None:
     """None where a change may not show in it, as when batch norm updates its statistics."""
-    is_counted = isinstance(tensor, nn.Parameter) and not tensor.is_inference()
-    return tensor._version if is_counted else None
+    may_be_statistic = tensor.dim() == 1 and not isinstance(tensor, nn.Parameter)
+    return None if may_be_statistic or tensor.is_inference() else tensor._version
 
 
 def _was_changed(tensor: torch.Tensor, copy: Node, version: int | None) -> bool:

@@ -107,7 +107,8 @@ class Tracer:
             frozen = patches.inference_weights_frozen(self._module)
             with self._snapshot.untouched(), inference(), frozen:
                 flat = _Flat(self._module, forward)
-                program = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes)
+                fresh = tuple(x.detach() for x in tensors)  # a failed export leaves marks on them
+                program = torch.export.export(flat, fresh, dynamic_shapes=shapes)
                 converted = convert(program, self.example.names, self._snapshot, prefix="model.")
         except FusionError:
             raise
