@@ -81,6 +81,20 @@ def test_a_kernel_that_breaks_its_contract_is_named(kernel, error, message):
         fb.optimize(lambda x: x.exp().sin(), torch.randn(4), backend=backend)(torch.randn(4))
 
 
+def test_safe_accumulation_sets_aside_a_kernel_that_holds_a_reduction():
+    class Sums(fb.SubgraphSelector):
+        def select(self, node):
+            return node.op == "sum"
+
+    pattern = SinExp()
+    pattern.create_selector = Sums
+    pattern.create_node = lambda subgraph: FusedOp("sg_sum", kernel=lambda x: x.cumsum()[-1])
+    fb.register_backend("MINE", [pattern])
+    x = torch.tensor([1e8, 1, -1e8])
+    fused = fb.capture(lambda x: x.sum(), x).get_backend_symbol("MINE")
+    assert [fused.bind(safe_accumulation=safe)(x).item() for safe in (False, True)] == [0, 1]
+
+
 def test_by_default_a_node_runs_its_subgraph_natively_and_in_one_pass():
     backend = with_node(lambda subgraph: fb.SubgraphProperty.create_node(SinExp(), subgraph))
     fast = check_fusion(
