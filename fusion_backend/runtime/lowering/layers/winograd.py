@@ -22,6 +22,8 @@ _MAX_WEIGHT = 1e30
 
 def applies(builder: PlanBuilder, layer: Layer) -> bool:
     weight, attrs = layer.node.input("weight"), layer.node.attrs
+    if builder.machine.options.safe_accumulation:
+        return False
     if not (weight.is_constant and weight.shape[2:] == (3, 3)):
         return False
     if {*attrs["stride"], *attrs["dilation"], attrs["groups"]} != {1}:

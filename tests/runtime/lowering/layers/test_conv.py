@@ -87,6 +87,7 @@ def test_winograd_is_for_finite_weights_and_images_that_fill_its_tiles():
     layer, x = nn.Conv2d(32, 32, 3, padding=1), torch.randn(1, 32, 12, 12)
     assert "winograd" in kernels(check(layer, x))
     assert "winograd" not in kernels(check(layer, x[:, :, :4, :4]))
+    assert "winograd" not in kernels(check(layer, x, safe_accumulation=True))
     layer.weight.data[3, 4, 1, 1] = math.inf
     assert "winograd" not in kernels(check(layer, x))
 
