@@ -64,7 +64,9 @@ class Segment:
     def _tuning(self) -> contextlib.AbstractContextManager[None]:
         if (tuner := self._machine.tuner) is None:
             return contextlib.nullcontext()
-        return tuner.showing_progress(sum(unit.lead.op in TAKE_POST_OPS for unit in self._schedule.units))
+        return tuner.showing_progress(
+            sum(unit.lead.op in TAKE_POST_OPS for unit in self._schedule.units)
+        )
 
     def _make_plan(self, tensors: Sequence[Any], sizes: dict[str, int]) -> tuple[native.Plan, int]:
         builder = PlanBuilder(self._machine, self._schedule, sizes)

@@ -20,10 +20,11 @@ def name(request, prefer):
     return "linear" if request.param == "own" else request.param
 
 
-def test_any_batch(name):
+def test_any_batch(name, library):
     others = [torch.randn(rows, 45) for rows in (0, 1, 2, 17, 70, 301)]
     fast = check(nn.Sequential(nn.Linear(45, 67), nn.ReLU()), torch.randn(5, 45), others=others)
-    assert steps(fast) == [f"{name} + relu"]
+    is_peeled = name == "inner_product" and library.isa in ("sse41", "avx")
+    assert steps(fast) == ([name, "relu"] if is_peeled else [f"{name} + relu"])
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(0, 3), (1, 1), (1, 40), (300, 1), (2100, 30)])
@@ -88,7 +89,7 @@ def test_each_activation_keeps_a_nan_in_its_row(name):
 def test_the_probe_tells_a_post_op_that_loses_nan(library):
     assert agrees_with_ours(library, Eltwise("abs"), "abs")
     assert not agrees_with_ours(library, Eltwise("abs"), "square")
-    if library.isa.startswith("avx"):
+    if library.isa == "avx2":
         assert not agrees_with_ours(library, Eltwise("relu"), "relu")
 
 

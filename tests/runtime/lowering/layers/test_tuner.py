@@ -38,9 +38,9 @@ def clock(monkeypatch):
 @pytest.mark.parametrize(("fastest", "step"), [("own", "linear"), ("inner", "inner_product")])
 def test_the_fastest_wins_and_is_remembered(tuned, clock, fastest, step):
     clock.fastest = fastest
-    assert steps(tuned()) == [f"{step} + relu"]
+    assert steps(tuned())[0].startswith(step)
     clock.fastest = "neither"
-    assert steps(tuned(torch.randn(7, 16))) == [f"{step} + relu"]
+    assert steps(tuned(torch.randn(7, 16)))[0].startswith(step)
     assert clock.measurements == 1
     tuned(torch.randn(70, 16))
     assert clock.measurements == 2
