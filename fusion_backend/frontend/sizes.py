@@ -7,6 +7,7 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch.export import ExportedProgram
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 from fusion_backend.calling.shapes import Range
@@ -27,6 +28,12 @@ def _is_about_layout(guard: Any, asked_in: str) -> bool:
     """Torch asks about sizes to work out strides too, and the answers are nothing to us."""
     is_zero_or_one = isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)
     return bool(_STRIDE_HELPERS.search(asked_in)) or (is_zero_or_one and "/torch/" in asked_in)
+
+
+def _floor_divide(total: Any, step: Any) -> Any:
+    """Export leaves the length of `arange(0, n * step, step)` unsimplified. It is n."""
+    count = sympy.expand((total - step + 1) / step) if step.is_Symbol else None
+    return count if count is not None and count.is_integer else FloorDiv(total, step)
 
 
 class Sizes:
@@ -79,7 +86,7 @@ class Sizes:
         """A Python number or a Dim."""
         if not isinstance(value, SYMBOLIC):
             return value
-        expression = value.node.expr
+        expression = value.node.expr.replace(FloorDiv, _floor_divide)
         if not expression.free_symbols:
             return value.node.pytype(expression)
         if not self._is_known(expression):

@@ -144,9 +144,11 @@ def _resized(
 
 def _try(trace: Trace, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> Trace:
     try:
-        trace.interface.limits.check(tensors)
+        sizes = trace.interface.limits.check(tensors)
     except InputError:
         return trace  # these sizes are refused already
+    if _leaves_no_bag(trace, sizes):
+        return trace
     try:
         expected = tracer.run(tensors)
     except Exception as error:
@@ -156,6 +158,13 @@ def _try(trace: Trace, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> Trace
             return trace  # both fail, perhaps on the values: a call will say so
         raise Mismatch(f"the model raises {type(error).__name__}") from error
     return check(trace, tensors, expected)
+
+
+def _leaves_no_bag(trace: Trace, sizes: Mapping[str, int]) -> bool:
+    """Given ids and no bag to put them in, torch's `embedding_bag` writes out of bounds."""
+    counts = (node.shape[0] for node in trace.graph.nodes if node.op == "ragged_embedding_bag")
+    free = (count for count in counts if isinstance(count, Dim))
+    return any(set(count.names) <= sizes.keys() and count.evaluate(sizes) <= 0 for count in free)
 
 
 def _run(trace: Trace, tensors: Sequence[torch.Tensor]) -> list[Any]:
