@@ -4,7 +4,15 @@ A converter gets the result's type and then the operator's arguments, as its sch
 with defaults filled in. If it declines, the node stays torch's, with that reason.
 """
 
-from fusion_backend.frontend.aten import elementwise, indexing, layers, reductions, views
+from fusion_backend.frontend.aten import (  # noqa: F401 (each registers its converters)
+    elementwise,
+    indexing,
+    layers,
+    products,
+    reductions,
+    resampling,
+    views,
+)
 from fusion_backend.frontend.aten.table import CONVERTERS, Type
 
-__all__ = ["CONVERTERS", "Type", "elementwise", "indexing", "layers", "reductions", "views"]
+__all__ = ["CONVERTERS", "Type"]

@@ -1,5 +1,6 @@
 """Elementwise operators. Torch's type promotion becomes explicit casts."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,16 @@ import torch
 
 from fusion_backend.decline import require
 from fusion_backend.frontend.arrays import torch_dtype
-from fusion_backend.frontend.aten.table import Type, axis_of, converts, operand
-from fusion_backend.graph import Dim, Node
+from fusion_backend.frontend.aten.table import (
+    Type,
+    axis_of,
+    combine,
+    converts,
+    count_to,
+    in_float32,
+    operand,
+)
+from fusion_backend.graph import Dim, Node, dtypes
 from fusion_backend.graph.build import apply, expand, reshape
 
 
@@ -23,41 +32,18 @@ def _simple(op: str, *attrs: str) -> Callable[..., Node]:
     return convert
 
 
-for _name in [
-    "relu",
-    "sigmoid",
-    "tanh",
-    "silu",
-    "mish",
-    "hardswish",
-    "hardsigmoid",
-    "gelu",
-    "abs",
-    "neg",
-    "square",
-    "sqrt",
-]:
-    converts(_name)(_simple(_name))
-for _name in [
-    "rsqrt",
-    "reciprocal",
-    "exp",
-    "log",
-    "log1p",
-    "sin",
-    "cos",
-    "erf",
-    "floor",
-    "ceil",
-    "round",
-    "maximum",
-    "minimum",
-]:
+_SAME_NAME = """relu sigmoid tanh silu mish hardswish hardsigmoid gelu abs neg square sqrt rsqrt
+reciprocal exp log log1p sin cos erf floor ceil round maximum minimum"""
+
+for _name in _SAME_NAME.split():
     converts(_name)(_simple(_name))
 for _name in ("and", "or", "xor"):
     converts(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(_simple(_name))
     converts(f"__{_name}__.Tensor __{_name}__.Scalar")(_simple(_name))
 converts("bitwise_not")(_simple("not"))
+converts("absolute")(_simple("abs"))
+converts("negative")(_simple("neg"))
+converts("special_erf")(_simple("erf"))
 converts("special_expit")(_simple("sigmoid"))
 converts("max.other")(_simple("maximum"))
 converts("min.other")(_simple("minimum"))
@@ -75,7 +61,7 @@ converts("softplus")(_simple("softplus", "beta", "threshold"))
 
 def scaled(value: Any, factor: Any, dtype: str) -> Node:
     term = operand(value, dtype)
-    return term if factor == 1 else apply("mul", term, operand(factor, dtype))
+    return term if factor == 1 else combine("mul", term, factor)
 
 
 @converts("add.Tensor add.Scalar")
@@ -94,8 +80,70 @@ def _rsub(out: Type, x: Any, y: Any, alpha: Any = 1) -> Node:
 
 
 @converts("addcmul")
+@in_float32
 def _addcmul(out: Type, x: Node, a: Node, b: Node, value: Any) -> Node:
     return _add(out, x, apply("mul", scaled(a, value, out.dtype), operand(b, out.dtype)))
+
+
+@converts("addcdiv")
+@in_float32
+def _addcdiv(out: Type, x: Node, a: Node, b: Node, value: Any) -> Node:
+    return _add(out, x, combine("div", scaled(a, value, out.dtype), b))
+
+
+@converts("lerp.Scalar lerp.Tensor")
+@in_float32
+def _lerp(out: Type, *args: Any) -> Node:
+    start, end, weight = (operand(value, out.dtype) for value in args)
+    is_near_start = combine("lt", apply("abs", weight), 0.5)  # torch goes from the nearer end
+    weight = apply("where", is_near_start, weight, combine("sub", weight, 1))
+    step = apply("mul", weight, apply("sub", end, start))
+    return out.emit("add", apply("where", is_near_start, start, end), step)
+
+
+@converts("expm1")
+@in_float32
+def _expm1(out: Type, x: Node) -> Node:
+    x = operand(x, out.dtype)  # exp(x) - 1 would lose all the digits of a small x
+    return out.emit(
+        "mul", apply("tanh", combine("mul", x, 0.5)), combine("add", apply("exp", x), 1)
+    )
+
+
+@converts("trunc fix")
+def _trunc(out: Type, x: Node) -> Node:
+    return _simple("trunc_divide")(out, x, 1)
+
+
+@converts("log_sigmoid")
+@in_float32
+def _log_sigmoid(out: Type, x: Node) -> Node:
+    x = operand(x, out.dtype)
+    tail = apply("log1p", apply("exp", apply("neg", apply("abs", x))))
+    return out.emit("sub", combine("minimum", x, 0), tail)
+
+
+@converts("logit")
+@in_float32
+def _logit(out: Type, x: Node, eps: float | None) -> Node:
+    require(eps is None or eps <= 0.5, "its bounds cross")
+    x = operand(x, out.dtype) if eps is None or eps < 0 else _clamp(out, x, eps, 1 - eps)
+    return out.emit("log", apply("div", x, _rsub(out, x, 1)))
+
+
+@converts("threshold")
+def _threshold(out: Type, x: Node, threshold: Any, value: Any) -> Node:
+    return _where(out, combine("le", x, threshold), value, x)
+
+
+@converts("hardshrink")
+def _hardshrink(out: Type, x: Node, width: Any) -> Node:
+    return _where(out, combine("le", apply("abs", x), width), 0, x)
+
+
+@converts("softshrink")
+def _softshrink(out: Type, x: Node, width: Any) -> Node:
+    return _sub(out, x, _clamp(out, x, -width, width))
 
 
 @converts("div.Tensor_mode div.Scalar_mode")
@@ -137,7 +185,7 @@ def _glu(out: Type, x: Node, dim: int) -> Node:
     return out.emit("mul", value, apply("sigmoid", gate))
 
 
-@converts("clamp clamp.Tensor clip hardtanh clamp_min clamp_min.Tensor")
+@converts("clamp clamp.Tensor clip clip.Tensor hardtanh clamp_min clamp_min.Tensor")
 def _clamp(out: Type, x: Node, low: Any, high: Any = None) -> Node:
     x = operand(x, out.dtype)
     if not any(isinstance(bound, Node | Dim) for bound in (low, high)):
@@ -159,8 +207,13 @@ def _relu6(out: Type, x: Node) -> Node:
 
 @converts("where.self where.ScalarOther where.ScalarSelf where.Scalar")
 def _where(out: Type, condition: Node, x: Any, y: Any) -> Node:
-    operands = operand(condition, "bool"), operand(x, out.dtype), operand(y, out.dtype)
-    return out.emit("where", *operands)
+    choices = (operand(_number_of(choice), out.dtype) for choice in (x, y))
+    return expand(apply("where", operand(condition, "bool"), *choices, dtype=out.dtype), out.shape)
+
+
+def _number_of(value: Any) -> Any:
+    """A tensor that is filled with one number, as a scalar, which patterns can read."""
+    return value.replace(shape=()) if isinstance(value, Node) and value.op == "full" else value
 
 
 @converts("masked_fill.Scalar masked_fill.Tensor")
@@ -173,6 +226,27 @@ def _isnan(out: Type, x: Node) -> Node:
     return out.emit("isnan", operand(x, x.dtype))
 
 
+@converts("isinf")
+def _isinf(out: Type, x: Node, op: str = "eq") -> Node:
+    x = operand(x, "float64" if x.dtype == "float64" else "float32")
+    return combine(op, apply("abs", x), math.inf)
+
+
+@converts("isfinite")
+def _isfinite(out: Type, x: Node) -> Node:
+    return _isinf(out, x, "lt")
+
+
+@converts("nan_to_num")
+def _nan_to_num(out: Type, x: Node, nan: Any, highest: Any, lowest: Any) -> Node:
+    require(x.dtype in dtypes.FLOATS, "it has no NaN to replace")
+    largest, result = torch.finfo(torch_dtype(x.dtype)).max, x
+    for sign, given in ((1, highest), (-1, lowest)):
+        is_infinite = combine("eq", x, sign * math.inf)
+        result = _where(out, is_infinite, sign * largest if given is None else given, result)
+    return _where(out, apply("isnan", x), nan or 0, result)
+
+
 @converts("sign")
 def _sign(out: Type, x: Node) -> Node:
     require(out.dtype != "bool", "it takes the sign of a bool")
@@ -182,10 +256,7 @@ def _sign(out: Type, x: Node) -> Node:
 
 @converts("tril")
 def _tril(out: Type, x: Node, diagonal: Any, keep: str = "le") -> Node:
-    rows, columns = (
-        apply("arange", dtype="int64", shape=[size], start=start, step=1)
-        for size, start in zip(x.shape[-2:], (diagonal, 0), strict=True)
-    )
+    rows, columns = count_to(x.shape[-2], start=diagonal), count_to(x.shape[-1])
     return _where(out, apply(keep, columns, reshape(rows, (*rows.shape, 1))), x, 0)
 
 
@@ -216,7 +287,16 @@ def _like(value: Any) -> Any:
     return value.evaluate(dict.fromkeys(value.names, 2**20)) if isinstance(value, Dim) else value
 
 
+_COMPARISONS = {
+    "eq": "eq",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+
 for _name in ("and", "or", "xor", "not"):
     converts(f"logical_{_name}")(_logical(_name))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    converts(f"{_name}.Tensor {_name}.Scalar")(_comparison(_name))
+for _name, _alias in _COMPARISONS.items():
+    converts(f"{_name}.Tensor {_name}.Scalar {_alias}.Tensor {_alias}.Scalar")(_comparison(_name))

@@ -4,9 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusion_backend.decline import require
-from fusion_backend.frontend.aten.table import Type, axis_of, converts
-from fusion_backend.graph import Node
-from fusion_backend.graph.build import apply, cast, constant, reshape
+from fusion_backend.frontend.aten.table import (
+    Type,
+    axis_of,
+    combine,
+    converts,
+    count_to,
+    operand,
+    size_from,
+    take,
+)
+from fusion_backend.graph import Node, Size
+from fusion_backend.graph.build import apply, cast, expand, permute, reshape
 
 
 @converts("embedding")
@@ -14,7 +23,7 @@ def _embedding(out: Type, weight: Node, ids: Node, *_: Any) -> Node:
     return out.emit("embedding", weight, ids)  # the other arguments concern gradients alone
 
 
-@converts("embedding_bag embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only")
+@converts("embedding_bag embedding_bag.padding_idx")
 def _embedding_bag(
     outs: Sequence[Type],
     weight: Node,
@@ -31,7 +40,7 @@ def _embedding_bag(
     require(len(ids.shape) == 1, "its ids are not flat")
     attrs = {
         "mode": ("sum", "mean", "max")[mode],
-        "skip": None if skip is None or skip < 0 else skip,
+        "skip": size_from("{} % {}", skip, weight.shape[0]) if skip else skip,
     }
     # Torch passes rows of equal length as flat ids and evenly spaced offsets.
     starts = offsets.inputs[0] if offsets.op == "cast" else offsets
@@ -43,6 +52,12 @@ def _embedding_bag(
 
     attrs["closed"] = include_last_offset
     return [out.emit("ragged_embedding_bag", weight, ids, offsets, scales, **attrs), *rest]
+
+
+@converts("_embedding_bag _embedding_bag_forward_only")
+def _decomposed_bag(outs: Sequence[Type], *args: Any) -> list[Node | None]:
+    """Here a padding id of -1 is not the last row, but none."""
+    return _embedding_bag(outs, *(args[:-1] if args[-1] == -1 else args))
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
@@ -64,20 +79,49 @@ def _gather(out: Type, x: Node, dim: int, index: Node, **_: Any) -> Node:
     return out.emit("gather", x, index, axis=axis_of(x, dim))
 
 
+@converts("take_along_dim")
+def _take_along(out: Type, x: Node, index: Node, dim: int | None) -> Node:
+    require(dim is not None, "it indexes the flattened tensor")
+    axis = axis_of(x, dim or 0)
+    x = expand(x, (*out.shape[:axis], x.shape[axis], *out.shape[axis + 1 :]))
+    from_end = combine("add", index, x.shape[axis])
+    index = apply("where", combine("lt", index, 0), from_end, index)
+    return out.emit("gather", x, expand(index, out.shape), axis=axis)
+
+
 @converts("flip")
 def _flip(out: Type, x: Node, dims: Sequence[int]) -> Node:
     for axis in (axis_of(x, dim) for dim in dims):
-        backwards = apply("arange", dtype="int64", shape=[x.shape[axis]], start=-1, step=-1)
-        x = out.emit("index", x, backwards, axes=(axis,), wrap=True)
+        x = take(x, axis, count_to(x.shape[axis], start=-1, step=-1), wrap=True)
     return x
 
 
-@converts("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
-def _upsample_nearest(out: Type, x: Node, size: Any, factors: Sequence[float] | None) -> Node:
-    require(factors and all(float(f).is_integer() for f in factors), "its factor is not whole")
-    for axis, factor in enumerate(factors or (), 2):
-        steps = apply("arange", dtype="int64", shape=[out.shape[axis]], start=0, step=1)
-        sources = apply("floor_divide", steps, cast(constant(int(factor)), "int64"))
-        shape = out.shape[: axis + 1] + x.shape[axis + 1 :]
-        x = apply("index", x, sources, shape=shape, axes=(axis,), wrap=False)
-    return x
+@converts("diagonal")
+def _diagonal(out: Type, x: Node, offset: int, first: int, second: int) -> Node:
+    axes = [axis_of(x, first), axis_of(x, second)]
+    x = permute(x, [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes])
+    rows, columns = (count_to(out.shape[-1], start=max(n, 0)) for n in (-offset, offset))
+    return out.emit(
+        "index", x, rows, columns, axes=(len(x.shape) - 2, len(x.shape) - 1), wrap=False
+    )
+
+
+@converts("one_hot")
+def _one_hot(out: Type, ids: Node, _: Size) -> Node:
+    classes = count_to(out.shape[-1])
+    checked = take(classes, 0, ids)  # torch raises for an id that is no class
+    return cast(apply("eq", reshape(checked, (*ids.shape, 1)), classes), out.dtype)
+
+
+@converts("index_put")
+def _index_put(out: Type, x: Node, indices: Sequence[Node | None], value: Node, adds: bool) -> Node:
+    """x[mask] = value, for a value that is the same wherever the mask holds."""
+    (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index]
+    require(not others and mask.dtype == "bool", "it writes by index, not by one mask")
+    after = len(x.shape) - axis - len(mask.shape)
+    shape = value.shape[max(len(value.shape) - after, 0) :]
+    is_uniform = all(size == 1 for size in value.shape[: len(value.shape) - len(shape)])
+    require(is_uniform, "it writes another value at each place of its mask")
+    value = reshape(operand(value, out.dtype), shape)
+    mask = reshape(mask, (*mask.shape, *[1] * after))
+    return out.emit("where", mask, apply("add", x, value) if adds else value, x)

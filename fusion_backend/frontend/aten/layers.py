@@ -1,4 +1,4 @@
-"""Matrix products, convolution, pooling, normalisation and attention."""
+"""Convolution, pooling, normalisation and attention."""
 
 import functools
 import math
@@ -11,12 +11,10 @@ import torch
 from fusion_backend.decline import require
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend.arrays import torch_dtype
-from fusion_backend.frontend.aten.elementwise import scaled
-from fusion_backend.frontend.aten.table import Type, converts
+from fusion_backend.frontend.aten.table import Type, converts, size_from
 from fusion_backend.frontend.aten.views import repeat_each
-from fusion_backend.graph import Dim, Node, Size
-from fusion_backend.graph.build import apply, permute, reshape
-from fusion_backend.graph.dims import product
+from fusion_backend.graph import Node, Size
+from fusion_backend.graph.build import apply, reshape
 
 
 def training_error(what: str) -> CaptureError:
@@ -28,59 +26,6 @@ def _dropout(out: Type, x: Node, probability: float, training: bool) -> Node:
     if training and probability:
         raise training_error("a dropout of the model")
     return x
-
-
-@converts("linear")
-def _linear(out: Type, x: Node, weight: Node, bias: Node | None) -> Node:
-    require(len(weight.shape) == 2, "its weight is a vector")
-    if bias is None or bias.shape == weight.shape[:1]:
-        return out.emit("linear", x, weight, bias)
-    return out.emit("add", out.emit("linear", x, weight), bias)
-
-
-@converts("matmul mm bmm mv dot linalg_matmul")
-def _matmul(out: Type, x: Node, y: Node) -> Node:
-    if len(y.shape) == 1:
-        column = _matmul(Type(out.dtype, (*out.shape, 1)), x, reshape(y, (*y.shape, 1)))
-        return reshape(column, out.shape)
-    if len(x.shape) == 1:
-        row = Type(out.dtype, (*out.shape[:-1], 1, out.shape[-1]))
-        return reshape(_matmul(row, reshape(x, (1, *x.shape)), y), out.shape)
-    return out.emit("matmul", x, y)
-
-
-@converts("addmm baddbmm")
-def _addmm(out: Type, addend: Node, x: Node, y: Node, beta: Any, alpha: Any) -> Node:
-    result = scaled(_matmul(out, x, y), alpha, out.dtype)
-    if beta == 0:  # which torch takes to mean that a NaN in the addend is ignored
-        return result
-    return out.emit("add", result, scaled(addend, beta, out.dtype))
-
-
-@converts("einsum")
-def _einsum(out: Type, equation: str, operands: Sequence[Node], **_: Any) -> Node:
-    """A contraction of two tensors is a batched product of their permutations."""
-    terms, arrow, result = equation.replace(" ", "").partition("->")
-    require(arrow and len(operands) == 2 and "." not in equation, "it is no plain contraction")
-    (left, right), (x, y) = terms.split(","), operands
-    sizes = dict(zip(left + right, x.shape + y.shape, strict=True))
-    require(tuple(map(sizes.get, left)) == x.shape, "it broadcasts")
-    batch = [label for label in result if label in left and label in right]
-    rows = [label for label in result if label not in right]
-    columns = [label for label in result if label not in left]
-    inner = [label for label in dict.fromkeys(left) if label in right and label not in result]
-
-    def matrices(node: Node, labels: str, first: list[str], second: list[str]) -> Node:
-        order = batch + first + second
-        require(sorted(order) == sorted(labels), "it takes a trace, or sums one operand alone")
-        shape = [product(map(sizes.__getitem__, part)) for part in (*batch, first, second)]
-        return reshape(permute(node, [labels.index(label) for label in order]), shape)
-
-    x, y = matrices(x, left, rows, inner), matrices(y, right, inner, columns)
-    order = batch + rows + columns
-    joined = apply("matmul", x, y, shape=(*x.shape[:-1], y.shape[-1]))
-    split = reshape(joined, [sizes[label] for label in order])
-    return permute(split, [order.index(label) for label in result])
 
 
 def _each_axis(values: Sequence[Size], rank: int) -> tuple[int, ...]:
@@ -222,6 +167,12 @@ def _group_norm(
     return out.emit("group_norm", x, *_affine(weight, bias), groups=groups, eps=eps)
 
 
+@converts("native_group_norm")
+def _native_group_norm(outs: Sequence[Type], x: Node, weight: Any, bias: Any, *sizes: Any) -> Any:
+    *_, groups, eps = sizes
+    return _first_of(_group_norm)(outs, x, groups, weight, bias, eps, None)
+
+
 @converts("instance_norm")
 def _instance_norm(out: Type, x: Node, weight: Any, bias: Any, *statistics: Any) -> Node:
     mean, _, from_input, _, eps, _ = statistics
@@ -247,8 +198,7 @@ def _attention(
     if enable_gqa:
         key, value = (_share_heads(x, query.shape[-3]) for x in (key, value))
     if scale is None:
-        width = query.shape[-1]
-        scale = max(width, 1) ** -0.5 if isinstance(width, int) else Dim(f"max({width}, 1) ** -0.5")
+        scale = size_from("max({}, 1) ** -0.5", query.shape[-1])
     attrs = {"scale": scale, "causal": causal, "fill": -math.inf, "masked_rows_zero": True}
     return out.emit("attention", query, key, value, mask, **attrs)
 

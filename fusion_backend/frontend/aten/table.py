@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from fusion_backend.decline import require
-from fusion_backend.graph import Dim, Node, Shape, dtypes
+from fusion_backend.graph import Dim, Node, Shape, Size, dtypes
 from fusion_backend.graph.build import apply, cast, constant
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
@@ -33,6 +33,18 @@ def converts(names: str) -> Callable[[_Converter], _Converter]:
     return register
 
 
+def in_float32(converter: Callable[..., Node]) -> Callable[..., Node]:
+    """For an operator that takes us several ops: torch rounds a 16-bit result once, at its end."""
+
+    def convert(out: Type, *args: Any, **keywords: Any) -> Node:
+        if out.dtype not in dtypes.LOW_FLOATS:
+            return converter(out, *args, **keywords)
+        wide = (operand(x, "float32") if isinstance(x, Node) else x for x in args)
+        return cast(converter(Type("float32", out.shape), *wide, **keywords), out.dtype)
+
+    return convert
+
+
 def axis_of(x: Node, dim: int, extra: int = 0) -> int:
     require(len(x.shape) + extra, "it names an axis of a scalar")
     return dim % (len(x.shape) + extra)
@@ -42,9 +54,31 @@ def operand(value: Any, dtype: str) -> Node:
     """A tensor, a number or a size as an operand of arithmetic in `dtype`."""
     require(dtype in dtypes.PLAIN, f"we have no arithmetic in {dtype}")
     if isinstance(value, Node):
+        require(value.dtype in dtypes.PLAIN, f"we have no arithmetic in {value.dtype}")
         return cast(value, dtype)
     if dtype in dtypes.LOW_FLOATS:  # beside which torch keeps a number at full precision
         dtype = "float32"
     if isinstance(value, Dim):
         return apply("full", dtype=dtype, shape=(), value=value)
     return constant(value, dtype)
+
+
+def combine(op: str, x: Node, other: Any) -> Node:
+    """An elementwise op in the dtype of `x`."""
+    return apply(op, x, operand(other, x.dtype))
+
+
+def size_from(formula: str, *sizes: Size) -> Any:
+    """`formula` with `sizes` in its braces: a number, or a Dim if one of them is free."""
+    size = Dim(formula.format(*(f"({size})" for size in sizes)))
+    return size if size.names else size.evaluate({})
+
+
+def count_to(length: Size, start: Size = 0, step: Size = 1) -> Node:
+    return apply("arange", dtype="int64", shape=[length], start=start, step=step)
+
+
+def take(x: Node, axis: int, index: Node, *, wrap: bool = False) -> Node:
+    """`x` with the axes of `index` in place of `axis`."""
+    shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    return apply("index", x, index, shape=shape, axes=(axis,), wrap=wrap)

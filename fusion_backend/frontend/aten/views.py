@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusion_backend.decline import require
-from fusion_backend.frontend.aten.table import Type, axis_of, converts
+from fusion_backend.frontend.aten.table import Type, axis_of, converts, count_to, operand, size_from
 from fusion_backend.graph import Dim, Node, Size, dtypes
 from fusion_backend.graph.build import apply, cast, expand, permute, reshape, transpose
 from fusion_backend.graph.dims import product
@@ -58,11 +58,12 @@ def _reverse_axes(out: Type, x: Node) -> Node:
     return permute(x, range(len(x.shape))[::-1])
 
 
-@converts("movedim.int moveaxis.int")
-def _move_axis(out: Type, x: Node, source: int, destination: int) -> Node:
-    axes = list(range(len(x.shape)))
-    axes.insert(axis_of(x, destination), axes.pop(axis_of(x, source)))
-    return permute(x, axes)
+@converts("movedim.int moveaxis.int movedim.intlist moveaxis.intlist")
+def _move_axes(out: Type, x: Node, sources: Any, places: Any) -> Node:
+    pairs = [(places, sources)] if isinstance(sources, int) else zip(places, sources, strict=True)
+    moved = {axis_of(x, place): axis_of(x, source) for place, source in pairs}
+    others = (axis for axis in range(len(x.shape)) if axis not in moved.values())
+    return permute(x, [moved[a] if a in moved else next(others) for a in range(len(x.shape))])
 
 
 @converts("slice.Tensor")
@@ -75,22 +76,24 @@ def _slice(out: Type, x: Node, dim: int, start: Any, stop: Any, step: Size = 1) 
 
 @converts("narrow")
 def _narrow(out: Type, x: Node, dim: int, start: Size, length: Size) -> Node:
-    if isinstance(start, int) and start < 0:
-        start = _plus(x.shape[dim], start)
-    return _slice(out, x, dim, start, _plus(start, length))
+    start = _from_start(start, x.shape[dim])
+    return _slice(out, x, dim, start, size_from("{} + {}", start, length))
 
 
-def _plus(a: Size, b: Size) -> Size:
-    return a + b if isinstance(a, int) and isinstance(b, int) else Dim(f"({a}) + ({b})")
+def _from_start(index: Size, size: Size) -> Any:
+    """An index that may count from the end, as one that does not."""
+    if isinstance(index, int) and index >= 0:
+        return index
+    return size_from("{0} + {1} if {0} < 0 else {0}", index, size)
 
 
 @converts("split.Tensor split.sizes split_with_sizes chunk unsafe_split.Tensor unsafe_chunk")
-@converts("tensor_split.sections")
+@converts("tensor_split.sections unsafe_split_with_sizes")
 def _split(outs: Sequence[Type], x: Node, sizes: Any, dim: int) -> list[Node]:
     start: Size = 0
     parts = []
     for out in outs:
-        stop = _plus(start, out.shape[dim])
+        stop = size_from("{} + {}", start, out.shape[dim])
         parts.append(_slice(out, x, dim, start, stop))
         start = stop
     return parts
@@ -121,57 +124,83 @@ def _hstack(out: Type, tensors: Sequence[Node]) -> Node:
     return _concat(out, tensors, min(1, len(out.shape) - 1))
 
 
+@converts("vstack row_stack")
+def _vstack(out: Type, tensors: Sequence[Node]) -> Node:
+    rows = [x if len(x.shape) > 1 else reshape(x, (1, *out.shape[1:])) for x in tensors]
+    return _concat(out, rows, 0)
+
+
+@converts("meshgrid meshgrid.indexing")
+def _meshgrid(outs: Sequence[Type], tensors: Sequence[Node], indexing: str = "ij") -> list[Node]:
+    shape, axes = outs[0].shape, list(range(len(tensors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    lines = [(shape[axis], *[1] * (len(shape) - axis - 1)) for axis in axes]
+    return [expand(reshape(x, line), shape) for x, line in zip(tensors, lines, strict=True)]
+
+
 @converts("stack")
 def _stack(out: Type, tensors: Sequence[Node], dim: int) -> Node:
     return out.emit("stack", *(cast(x, out.dtype) for x in tensors), axis=dim % len(out.shape))
 
 
-def _cut(x: Node, axis: int, start: int, stop: int) -> Node:
-    shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
+def _cut(x: Node, axis: int, start: Size, stop: Size) -> Node:
+    length = stop if start == 0 else size_from("{} - {}", stop, start)
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
     return _slice(Type(x.dtype, shape), x, axis, start, stop)
 
 
-def _fixed_size(x: Node, axis: int, *others: Any) -> int:
-    size = x.shape[axis]
-    require(not any(isinstance(n, Dim) for n in (size, *others)), "its extent is not fixed")
-    assert isinstance(size, int)
-    return size
+def _written(out: Type, x: Node, source: Node, axis: int, start: Size) -> Node:
+    """`x` with `source` in place of the part of it that begins at `start`."""
+    stop = size_from("{} + {}", start, source.shape[axis])
+    return _concat(out, [_cut(x, axis, 0, start), source, _cut(x, axis, stop, x.shape[axis])], axis)
 
 
 @converts("slice_scatter")
-def _slice_scatter(out: Type, x: Node, source: Node, dim: int, *bounds: Any) -> Node:
-    axis = axis_of(x, dim)
-    require(bounds[2] == 1, "it writes with a step")
+def _slice_scatter(
+    out: Type, x: Node, source: Node, dim: int, start: Size | None, stop: Any, step: Size
+) -> Node:
+    require(step == 1, "it writes with a step")
     if source.shape == x.shape:
         return cast(source, out.dtype)
-    size = _fixed_size(x, axis, *bounds)
-    start, stop, _ = slice(*bounds).indices(size)
-    return _concat(
-        out, [_cut(x, axis, 0, start), source, _cut(x, axis, max(start, stop), size)], dim
-    )
+    size = x.shape[dim]
+    first = size_from("min(max({}, 0), {})", _from_start(start, size), size) if start else 0
+    return _written(out, x, source, axis_of(x, dim), first)
 
 
 @converts("select_scatter")
-def _select_scatter(out: Type, x: Node, source: Node, dim: int, index: int) -> Node:
+def _select_scatter(out: Type, x: Node, source: Node, dim: int, index: Size) -> Node:
     axis = axis_of(x, dim)
-    size = _fixed_size(x, axis, index)
     row = reshape(source, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
-    return _slice_scatter(out, x, row, axis, index % size, index % size + 1, 1)
+    return _written(out, x, row, axis, _from_start(index, x.shape[axis]))
 
 
 @converts("roll")
-def _roll(out: Type, x: Node, shifts: Sequence[int], dims: Sequence[int]) -> Node:
+def _roll(out: Type, x: Node, shifts: Sequence[Size], dims: Sequence[int]) -> Node:
     require(dims, "it rolls the flattened tensor")
     for shift, dim in zip(shifts, dims, strict=True):
-        axis = axis_of(x, dim)
-        size = _fixed_size(x, axis, shift)
-        cut = -shift % max(size, 1)
+        axis, size = axis_of(x, dim), x.shape[dim]
+        cut = size_from("-{} % max({}, 1)", shift, size)
         x = _concat(out, [_cut(x, axis, cut, size), _cut(x, axis, 0, cut)], axis)
     return x
 
 
-@converts("repeat")
+@converts("diff")
+def _diff(
+    out: Type, x: Node, order: int, dim: int, before: Node | None, after: Node | None
+) -> Node:
+    require(order == 1, "it takes differences of differences")
+    axis, length = axis_of(x, dim), out.shape[dim]
+    whole = (*out.shape[:axis], size_from("{} + 1", length), *out.shape[axis + 1 :])
+    x = _concat(Type(out.dtype, whole), [part for part in (before, x, after) if part], axis)
+    x = operand(x, out.dtype)
+    later, earlier = _slice(out, x, axis, 1, None), _slice(out, x, axis, 0, length)
+    return out.emit("ne" if out.dtype == "bool" else "sub", later, earlier)
+
+
+@converts("repeat tile")
 def _repeat(out: Type, x: Node, repeats: Sequence[Size]) -> Node:
+    repeats = [*[1] * (len(x.shape) - len(repeats)), *repeats]
     sizes = (1,) * (len(repeats) - len(x.shape)) + x.shape
     if all(1 in pair for pair in zip(repeats, sizes, strict=True)):
         return expand(x, out.shape)
@@ -186,20 +215,6 @@ def repeat_each(out: Type, x: Node, repeats: Size, dim: int | None, **_: Any) ->
         x, dim = reshape(x, [product(x.shape)]), 0
     head, tail = x.shape[: axis_of(x, dim) + 1], x.shape[axis_of(x, dim) + 1 :]
     return reshape(expand(reshape(x, (*head, 1, *tail)), (*head, repeats, *tail)), out.shape)
-
-
-@converts("pad")
-def _pad(out: Type, x: Node, amounts: Sequence[Size], mode: str, value: Any) -> Node:
-    require(mode == "constant", f"we have no {mode} padding")
-    return _constant_pad(out, x, amounts, value or 0)
-
-
-@converts("constant_pad_nd")
-def _constant_pad(out: Type, x: Node, amounts: Sequence[Size], value: Any) -> Node:
-    if not any(amounts):
-        return x
-    full = [*amounts, *[0] * (2 * len(x.shape) - len(amounts))]
-    return out.emit("pad", x, before=tuple(full[-2::-2]), after=tuple(full[::-2]), value=value)
 
 
 def _filled(out: Type, value: Any) -> Node:
@@ -230,7 +245,17 @@ def _fill(out: Type, x: Node, value: Node) -> Node:
 @converts("arange arange.start arange.start_step")
 def _arange(out: Type, *bounds: Any, **_: Any) -> Node:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    whole = not any(isinstance(n, float) and not n.is_integer() for n in (start, step))
-    require(whole and out.dtype in dtypes.PLAIN, "its steps are not whole")
+    # A number that follows from free sizes may be a fraction, such as 1 / length.
+    is_whole = all(
+        out.dtype in dtypes.INTEGERS if isinstance(n, Dim) else float(n).is_integer()
+        for n in (start, step)
+    )
+    require(is_whole and out.dtype in dtypes.PLAIN, "its steps may not be whole")
     start, step = (int(n) if isinstance(n, float) else n for n in (start, step))
-    return cast(apply("arange", dtype="int64", shape=out.shape, start=start, step=step), out.dtype)
+    return cast(count_to(out.shape[0], start, step), out.dtype)
+
+
+@converts("eye eye.m")
+def _eye(out: Type, *_: Any, **__: Any) -> Node:
+    rows, columns = map(count_to, out.shape)
+    return cast(apply("eq", reshape(rows, (*rows.shape, 1)), columns), out.dtype)
