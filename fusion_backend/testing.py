@@ -1,7 +1,8 @@
 """For the tests of a pattern."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fusion_backend.api import optimize
@@ -11,6 +12,8 @@ from fusion_backend.model import FusedModel
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
 
 __all__ = ["check_fusion"]
+
+_REFERENCE = re.compile(r"(?<![a-z])ref(?![a-z])")  # as in ref:any, gemm:ref and ref_int8
 
 
 def check_fusion(
@@ -52,51 +55,52 @@ def check_fusion(
         theirs, ours = copy.deepcopy(call), copy.deepcopy(call)
         with inference():
             expected = model(*theirs[0], **theirs[1])
-        with inference():
             actual = fast(*ours[0], **ours[1])
         if type(actual) is not type(expected):
             raise AssertionError(f"returned {type(actual)} where eager returns {type(expected)}")
         _assert_close(
             {"result": actual, "inputs": ours}, {"result": expected, "inputs": theirs}, tolerance
         )
-        if slow := [str(step) for step in fast.report().kernels if _is_reference(step.kernel)]:
+        if slow := [str(step) for step in fast.report().kernels if _REFERENCE.search(step.kernel)]:
             raise AssertionError(f"reference kernels ran: {slow}")
     return fast
 
 
-def _is_reference(kernel: str) -> bool:
-    return "ref" in kernel and not kernel.startswith("torch:")
-
-
 def _assert_close(actual: Any, expected: Any, tolerance: float) -> None:
+    ours, theirs = dict(_leaves(actual)), dict(_leaves(expected))
+    if list(ours) != list(theirs):
+        raise AssertionError(f"found {list(ours)} where eager has {list(theirs)}")
+    for path, value in theirs.items():
+        if is_torch(value) and is_torch(ours[path]):
+            _assert_tensor_close(path, ours[path].detach(), value.detach(), tolerance)
+        elif is_torch(value) or is_torch(ours[path]) or ours[path] != value:
+            raise AssertionError(f"{path} is {ours[path]!r} where eager's is {value!r}")
+
+
+def _assert_tensor_close(path: str, actual: Any, expected: Any, tolerance: float) -> None:
     import torch
 
-    ours, theirs = _tensors(actual), _tensors(expected)
-    if list(ours) != list(theirs):
-        raise AssertionError(f"found the tensors {list(ours)} where eager has {list(theirs)}")
-    for path, tensor in theirs.items():
-        is_float = tensor.is_floating_point() or tensor.is_complex()
-        largest = (
-            float(tensor.abs().nan_to_num(0, 0, 0).max()) if is_float and tensor.numel() else 0
-        )
-        torch.testing.assert_close(
-            ours[path],
-            tensor,
-            rtol=0,
-            atol=tolerance * largest,
-            equal_nan=True,
-            msg=lambda message: f"{path} differs from eager's. {message}",  # noqa: B023
-        )
+    is_inexact = expected.is_floating_point() or expected.is_complex()
+    largest = expected.abs().nan_to_num(0, 0, 0).max() if is_inexact and expected.numel() else 0
+    torch.testing.assert_close(
+        actual,
+        expected,
+        rtol=0,
+        atol=tolerance * float(largest),
+        equal_nan=True,
+        msg=lambda message: f"{path} differs from eager's. {message}",
+    )
 
 
-def _tensors(value: Any) -> dict[str, Any]:
+def _leaves(value: Any) -> Iterator[tuple[str, Any]]:
+    """The tensors and numbers in `value`, by their paths."""
     found: list[Any] = []
 
     def leaf(part: Any) -> Output | None:
-        if not is_torch(part):
+        if not is_torch(part) and not isinstance(part, int | float):
             return None
-        found.append(part.detach())
+        found.append(part)
         return Output(len(found) - 1)
 
-    paths = outputs_of(describe(value, leaf))
-    return {".".join(map(str, path)): found[output.index] for path, output in paths}
+    for path, output in outputs_of(describe(value, leaf)):
+        yield ".".join(map(str, path)), found[output.index]

@@ -1,18 +1,50 @@
 """Attention, as one node: softmax(masked(scale * Q Kt)) V.
 
 The scale may be a product or a quotient, of the scores or of either operand. A mask may be added,
-or fill the scores through `where`. K is taken as the transpose of whatever the product's second
-operand is, so no assumption is made about how the model permuted it.
+or fill the scores through `where`. Between any two steps the model may split or merge the batch
+and the heads. K is taken as the transpose of whatever the product's second operand is, so no
+assumption is made about how the model permuted it.
 """
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from fusion_backend.plugin import FusedOp, Graph, Node, apply, permute, require
+from fusion_backend.plugin import FusedOp, Graph, Node, apply, constant, permute, require, reshape
 from fusion_patterns.matching import Match, Rooted, either_order, is_private, scalar, with_scalar
 
-_MAX_STEPS = 6  # between the product and the softmax
+_MAX_STEPS = 8  # between the product and the softmax
 
-_Step = tuple[str, Node, float]  # "add", "keep" or "hide", the mask, and the fill
+
+@dataclass(frozen=True)
+class _Mask:
+    source: Node  # as the model has it
+    value: Node  # as the attention op takes it: to add, or True for the scores that stay
+    fill: float | None
+    result: Node  # the scores once it is applied
+
+    def scaled(self, factor: float) -> "_Mask":
+        if self.fill is not None:
+            return replace(self, fill=self.fill * factor)
+        return replace(self, value=apply("mul", self.value, constant(factor, self.value.dtype)))
+
+    def regrouped(self, batch: Sequence[Any]) -> Node:
+        """The value for scores with other batch axes."""
+        own, matrix = self.result.shape[:-2], (1, 1, *self.value.shape)[-2:]
+        if own == batch:
+            return self.value
+        return reshape(apply("expand", self.value, shape=(*own, *matrix)), (*batch, *matrix))
+
+
+@dataclass(frozen=True)
+class _Scores:
+    product: Node
+    scale: float = 1.0
+    factors: tuple[tuple[str, Node], ...] = ()  # tensors that multiply or divide whole rows
+    masks: tuple[_Mask, ...] = ()  # in the order in which they apply
+    is_reshaped: bool = False
+    grows: bool = False  # whether a mask is broadcast against the scores
 
 
 class Attention(Rooted):
@@ -22,67 +54,127 @@ class Attention(Rooted):
     def match(self, root: Node, graph: Graph) -> Match | None:
         if root.op == "attention":
             return Match(root.inputs, root)
-        if root.op != "matmul" or (weights := root.input("input")).op != "softmax":
+        if root.op != "matmul":
             return None
-        if (found := _scores(weights.input("input"), _MAX_STEPS)) is None:
+        weights, value = root.inputs
+        softmax = weights.input("input") if _regroups(weights) else weights
+        if softmax.op != "softmax" or not (scores := _scores(_logits(softmax), _MAX_STEPS)):
             return None
-        product, scale, steps = found
-        require(weights.attrs["axis"] == len(weights.shape) - 1, "the softmax is not over the keys")
-        require(weights.shape[-2:] == product.shape[-2:], "a mask is larger than the scores")
-        require(len(steps) <= 2, "it has more than two masks")
-        fills = {fill for kind, _, fill in steps if kind != "add"} or {-math.inf}
+        require(softmax.attrs["axis"] == len(softmax.shape) - 1, "the softmax is not over the keys")
+        require(not scores.grows, "a mask is larger than the scores")
+        require(len(scores.masks) <= 2, "it has more than two masks")
+        fills = {mask.fill for mask in scores.masks if mask.fill is not None} or {-math.inf}
         require(len(fills) == 1, "its masks fill with different values")
 
-        operands = []
-        for operand in product.inputs:
-            if is_private(graph, operand) and (scaled := with_scalar(operand, "mul")):
-                operand, scale = scaled[0], scale * scaled[1]
-            operands.append(operand)
-        query, keys = operands
-        rank = len(keys.shape)
-        result = apply(
-            "attention",
-            query,
-            permute(keys, [*range(rank - 2), rank - 1, rank - 2]),
-            root.input("other"),
-            *(apply("not", mask) if kind == "hide" else mask for kind, mask, _ in steps),
-            shape=root.shape,
-            scale=scale,
-            causal=False,
-            fill=fills.pop(),
-            masked_rows_zero=False,
+        (query, query_scale), (keys, key_scale) = (
+            _unscaled(graph, x) for x in scores.product.inputs
         )
-        return Match((query, keys, root.input("other"), *(mask for _, mask, _ in steps)), result)
+        sources = [*(x for _, x in scores.factors), *(mask.source for mask in scores.masks)]
+        operands = (query, keys, value, *sources)
+        for op, factor in scores.factors:
+            query = apply(op, query, factor)
+        rank = len(keys.shape)
+        inputs = [query, permute(keys, [*range(rank - 2), rank - 1, rank - 2]), value]
+        masks, shape = [mask.value for mask in scores.masks], root.shape
+        if scores.is_reshaped or softmax is not weights:
+            _require_no_broadcast(scores.product)
+            _require_no_broadcast(root)
+            # Axes can be split by strides alone, so the finest view needs no copy.
+            views = (*(mask.result for mask in scores.masks), scores.product)
+            batch = max((view.shape[:-2] for view in views), key=len)
+            masks = [mask.regrouped(batch) for mask in scores.masks]
+            inputs = [reshape(x, (*batch, *x.shape[-2:])) for x in inputs]
+            shape = (*batch, *root.shape[-2:])
+
+        scale = scores.scale * query_scale * key_scale
+        attrs = {"scale": scale, "causal": False, "fill": fills.pop(), "masked_rows_zero": False}
+        result = apply("attention", *inputs, *masks, dtype=root.dtype, shape=shape, **attrs)
+        return Match(operands, reshape(result, root.shape))
 
     def create_node(self, subgraph: Graph) -> FusedOp:
         """`masks` says which of the fused node's inputs are masks."""
         body = super().create_node(subgraph).body
         assert body is not None
-        core = body.outputs[-1]
-        masks = {x.inputs[0] if x.op == "not" else x for x in core.inputs[3:]}
+        core = next(node for node in body.nodes if node.op == "attention")
+        masks = Graph(body.inputs, core.inputs[3:])
         attrs = {name: core.attrs[name] for name in ("scale", "causal")}
-        attrs["masks"] = tuple(index for index, x in enumerate(body.inputs) if x in masks)
+        attrs["masks"] = tuple(
+            index for index, x in enumerate(body.inputs) if masks.readers(x) or masks.is_output(x)
+        )
         return FusedOp(self.op, attrs, body=body)
 
 
-def _scores(node: Node, steps_left: int) -> tuple[Node, float, list[_Step]] | None:
-    """The product that `node` comes from, its scale, and the masks in the order they apply."""
+def _unscaled(graph: Graph, operand: Node) -> tuple[Node, float]:
+    return (is_private(graph, operand) and with_scalar(operand, "mul")) or (operand, 1.0)
+
+
+def _regroups(node: Node) -> bool:
+    """Whether the node is a view that leaves each matrix as it is."""
+    return node.op == "reshape" and node.shape[-2:] == node.input("input").shape[-2:]
+
+
+def _is_broadcast(shape: Sequence[Any], whole: Sequence[Any]) -> bool:
+    """Equal free sizes may be spelt differently, but only a fixed 1 broadcasts."""
+    return [size == 1 for size in shape] != [size == 1 for size in whole]
+
+
+def _require_no_broadcast(product: Node) -> None:
+    for operand in product.inputs:
+        is_whole = not _is_broadcast(operand.shape[:-2], product.shape[:-2])
+        require(is_whole, "it both broadcasts and regroups its heads")
+
+
+def _logits(softmax: Node) -> Node:
+    """The softmax's input, less any subtraction of each row's largest, which changes nothing."""
+    node = softmax.input("input")
+    if node.op != "sub":
+        return node
+    scores, peak = node.inputs
+    of_rows = {"axes": (softmax.attrs["axis"],), "keepdim": True}
+    return scores if (peak.op, peak.inputs, peak.attrs) == ("amax", (scores,), of_rows) else node
+
+
+def _scores(node: Node, steps_left: int) -> _Scores | None:
+    """The product that `node` comes from, and what was done to it on the way."""
     if node.op == "matmul":
-        return node, 1.0, []
+        return _Scores(node)
     if not steps_left:
         return None
+    if _regroups(node) and (found := _scores(node.input("input"), steps_left - 1)):
+        return replace(found, is_reshaped=True)
     if (scaled := with_scalar(node, "mul")) and (found := _scores(scaled[0], steps_left - 1)):
-        product, scale, steps = found
-        require(not steps, "the scores are scaled after they are masked")
-        return product, scale * scaled[1], steps
+        masks = tuple(mask.scaled(scaled[1]) for mask in found.masks)
+        return replace(found, scale=found.scale * scaled[1], masks=masks)
+    for earlier, factor in _row_factors(node):
+        if found := _scores(earlier, steps_left - 1):
+            require(not found.masks, "the scores are multiplied by a tensor after they are masked")
+            require(not found.is_reshaped, "a view of the scores is multiplied by a tensor")
+            return replace(found, factors=(*found.factors, (node.op, factor)))
+    for earlier, mask in _maskings(node):
+        if found := _scores(earlier, steps_left - 1):
+            grows = found.grows or _is_broadcast(earlier.shape, node.shape)
+            return replace(found, masks=(*found.masks, mask), grows=grows)
+    return None
 
-    ways: list[tuple[Node, _Step]] = [(x, ("add", y, 0.0)) for x, y in either_order(node, "add")]
+
+def _row_factors(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each way to read `node` as scores and a factor that the query could bear instead."""
+    quotient = [(node.inputs[0], node.inputs[1])] if node.op == "div" else []
+    for earlier, factor in (*quotient, *either_order(node, "mul")):
+        if factor.shape[-1:] in ((), (1,)) and earlier.shape == node.shape:
+            yield earlier, factor
+
+
+def _maskings(node: Node) -> Iterator[tuple[Node, _Mask]]:
+    """Each way to read `node` as scores and a mask."""
+    for earlier, addend in either_order(node, "add"):
+        yield earlier, _Mask(addend, addend, None, node)
+    if node.op == "sub":
+        earlier, penalty = node.inputs
+        yield earlier, _Mask(penalty, apply("neg", penalty), None, node)
     if node.op == "where":
         condition, if_true, if_false = node.inputs
-        for kind, scores, other in (("keep", if_true, if_false), ("hide", if_false, if_true)):
-            if (fill := scalar(other)) is not None:
-                ways.append((scores, (kind, condition, fill)))
-    for scores, step in ways:
-        if found := _scores(scores, steps_left - 1):
-            return found[0], found[1], [*found[2], step]
-    return None
+        if (fill := scalar(if_false)) is not None:
+            yield if_true, _Mask(condition, condition, fill, node)
+        if (fill := scalar(if_true)) is not None:
+            yield if_false, _Mask(condition, apply("not", condition), fill, node)

@@ -35,10 +35,18 @@ def either_order(node: Node, op: str) -> Iterator[tuple[Node, Node]]:
 
 def with_scalar(node: Node, op: str) -> tuple[Node, float] | None:
     """(x, c) if `node` is x `op` c for a number c. A product may also be spelt as a quotient."""
-    if op == "mul" and node.op == "div" and (divisor := scalar(node.input("other"))):
-        return node.input("input"), 1 / divisor
-    pairs = ((x, scalar(c)) for x, c in either_order(node, op))
-    return next(((x, c) for x, c in pairs if c is not None), None)
+    is_quotient = (op, node.op) == ("mul", "div")
+    for x, c in [(node.inputs[0], node.inputs[1])] if is_quotient else either_order(node, op):
+        if c.is_constant and all(size == 1 for size in c.shape) and x.shape == node.shape:
+            number = float(c.value.item())
+            if math.isfinite(number) and (number or not is_quotient):
+                return x, 1 / number if is_quotient else number
+    return None
+
+
+def squared(node: Node) -> Node | None:
+    """x, if `node` is x**2."""
+    return node.inputs[0] if node.op in ("square", "mul") and len(set(node.inputs)) == 1 else None
 
 
 def without_expand(node: Node) -> Node:
@@ -54,6 +62,11 @@ def require_float(node: Node) -> None:
 
 def stays_inside(graph: Graph, node: Node, members: set[Node]) -> bool:
     return not graph.is_output(node) and members.issuperset(graph.readers(node))
+
+
+def is_private(graph: Graph, node: Node) -> bool:
+    """Whether the value has one reader, and so may vanish with it."""
+    return len(graph.readers(node)) == 1 and not graph.is_output(node)
 
 
 def why_needed(graph: Graph, node: Node) -> str:
@@ -100,6 +113,7 @@ class _RootedSelector(SubgraphSelector):
         if (found := self._pattern.match(node, self.graph)) is None:
             return False
         require_float(node)
+        require(found.result.shape == node.shape, "a part of it is broadcast to a larger shape")
         inner = Graph(found.operands, [node]).nodes
         self._members = set(inner)
         for member in inner[:-1]:
@@ -110,8 +124,3 @@ class _RootedSelector(SubgraphSelector):
 
     def select_input(self, node: Node, producer: Node) -> bool:
         return producer in self._members
-
-
-def is_private(graph: Graph, node: Node) -> bool:
-    """Whether the value has one reader, and so may vanish with it."""
-    return len(graph.readers(node)) == 1 and not graph.is_output(node)

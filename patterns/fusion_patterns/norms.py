@@ -4,6 +4,8 @@ rms_norm(x)   = x / sqrt(mean(x**2) + eps) * weight
 layer_norm(x) = rms_norm(x - mean(x)) + bias
 """
 
+from typing import NamedTuple
+
 from fusion_backend.plugin import Graph, Node, apply, require
 from fusion_patterns.lookups import LOOKUPS
 from fusion_patterns.matching import (
@@ -11,6 +13,7 @@ from fusion_patterns.matching import (
     Rooted,
     either_order,
     is_private,
+    squared,
     with_scalar,
     without_expand,
 )
@@ -59,15 +62,25 @@ def _mean_of(node: Node) -> Node | None:
     return node.input("input") if node.attrs["axes"] == (len(node.shape) - 1,) else None
 
 
-def _divided_by_rms(node: Node) -> tuple[Node, float] | None:
-    """(x, eps), if `node` is x / sqrt(mean(x**2) + eps)."""
+class _Normalised(NamedTuple):
+    x: Node
+    weight: Node | None
+    eps: float
+
+
+def _divided_by_rms(node: Node) -> _Normalised | None:
+    """x / sqrt(mean(x**2) + eps), with any weight applied before or after the division."""
+    node, weight = _with_vector(node, "mul")
     ways = [(x, root, "rsqrt") for x, root in either_order(node, "mul")]
     ways += [(node.input("input"), node.input("other"), "sqrt")] if node.op == "div" else []
-    for x, root, op in ways:
-        if root.op == op and (padded := with_scalar(root.inputs[0], "add")):
-            squares = _mean_of(padded[0])
-            if squares and squares.op in ("square", "mul") and set(squares.inputs) == {x}:
-                return x, padded[1]
+    for numerator, root, op in ways:
+        padded = with_scalar(root.input("input"), "add") if root.op == op else None
+        if padded and (squares := _mean_of(padded[0])) and (x := squared(squares)):
+            if numerator is x:
+                return _Normalised(x, weight, padded[1])
+            unweighted, early_weight = _with_vector(numerator, "mul")
+            if unweighted is x and not weight:
+                return _Normalised(x, early_weight, padded[1])
     return None
 
 
@@ -89,12 +102,11 @@ class RmsNorm(Rooted):
     op = "sg_rms_norm"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
-        scaled, weight = _with_vector(root, "mul")
-        if not (found := _divided_by_rms(scaled)) or (
-            not weight and _continues(graph, root, "mul")
-        ):
+        if not (found := _divided_by_rms(root)):
             return None
-        x, eps = found
+        x, weight, eps = found
+        if not weight and _continues(graph, root, "mul"):
+            return None
         return Match((x,), apply("rms_norm", x, weight, rank=1, eps=eps), {"eps": eps})
 
 
@@ -104,12 +116,13 @@ class WrittenOutLayerNorm(Rooted):
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         unshifted, bias = _with_vector(root, "add")
-        scaled, weight = _with_vector(unshifted, "mul")
-        if not (found := _divided_by_rms(scaled)) or (bias and not weight):
+        if not (found := _divided_by_rms(unshifted)):
+            return None
+        centred, weight, eps = found
+        if bias and not weight:
             return None
         if not bias and _continues(graph, root, "add" if weight else "mul"):
             return None
-        centred, eps = found
         if centred.op != "sub" or _mean_of(centred.input("other")) is not centred.input("input"):
             return None
         x = centred.input("input")
@@ -130,6 +143,9 @@ class L2Normalize(Rooted):
         if length.op != "norm" or length.inputs != (x,):
             return None
         require(length.attrs["order"] == 2, "the norm is not of order 2")
+        axes = length.attrs["axes"]
+        is_aligned = length.attrs["keepdim"] or axes == tuple(range(len(axes)))
+        require(is_aligned, "the lengths are broadcast along other axes than their own")
         if divisor is not length:
             divisor = apply("clamp", apply("expand", length, shape=root.shape), **divisor.attrs)
-        return Match((x,), apply("div", x, divisor), {"axes": length.attrs["axes"]})
+        return Match((x,), apply("div", x, divisor), {"axes": axes})
