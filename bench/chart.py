@@ -38,7 +38,9 @@ def draw(results: Results, mode: str) -> Figure:
     figure = Figure(figsize=(max(6, 3.8 * across), 0.6 + height * down), layout="constrained")
     for index, (label, times) in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, index)
-        bars = axes.barh(list(times), list(times.values()), color=[COLOURS[name] for name in times])
+        bars = axes.barh(
+            list(times), list(times.values()), color=[COLOURS.get(name, "grey") for name in times]
+        )
         axes.bar_label(bars, [duration(time) for time in times.values()], padding=3, fontsize=8)
         axes.set_title(label, loc="left", fontsize=10, fontweight="bold")
         axes.set(xlim=(0, 1.3 * max(times.values())), xticks=[])

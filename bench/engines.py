@@ -1,4 +1,4 @@
-"""The contestants, each set up for float32 latency as its documentation advises.
+"""The contestants, each set up for latency as its documentation advises.
 
 Peers are specialised to a row's one shape, take the kind of array that they prefer, and may reuse
 their output buffers. This backend keeps its shapes free and returns fresh torch tensors.
@@ -69,7 +69,7 @@ def eager(task: Task) -> Runner:
     return Runner([task.model] * task.callers)
 
 
-def fusion(task: Task, tune: bool = False) -> Runner:
+def fusion(task: Task, tune: bool = False, precision: str = "float32") -> Runner:
     import fusion_backend as fb
 
     export = torch.export.export
@@ -87,6 +87,7 @@ def fusion(task: Task, tune: bool = False) -> Runner:
             as_tensors(task.example),
             threads=task.threads,
             tune=tune,
+            precision=precision,
             cache_dir=task.cache / "tuning",
         )
     return Runner(
@@ -111,6 +112,16 @@ def inductor(task: Task) -> Runner:
     config.cpp_wrapper = True
     config.max_autotune = True
     return Runner([torch.compile(task.model, dynamic=task.dynamic)] * task.callers)
+
+
+def inductor_bf16(task: Task) -> Runner:
+    compiled = inductor(task).calls[0]
+
+    def call(*arguments: Any) -> Any:
+        with torch.autocast("cpu", torch.bfloat16):
+            return compiled(*arguments).float()
+
+    return Runner([call] * task.callers)
 
 
 def torchscript(task: Task) -> Runner:
@@ -196,13 +207,13 @@ class Flattened(nn.Module):
         return self.model(*pytree.tree_unflatten(leaves, self.structure))
 
 
-def openvino(task: Task) -> Runner:
+def openvino(task: Task, precision: str = "f32") -> Runner:
     os.environ.update(NO_TELEMETRY)
     import openvino as ov
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": task.threads * task.callers,
         "NUM_STREAMS": task.callers,
     }
@@ -234,6 +245,10 @@ ENGINES: dict[str, Callable[[Task], Runner]] = {
     "torchscript": torchscript,
     "onnxruntime": onnxruntime,
     "openvino": openvino,
+    "fusion-bf16": partial(fusion, precision="bfloat16"),
+    "fusion-f16": partial(fusion, precision="float16"),
+    "inductor-bf16": inductor_bf16,
+    "openvino-bf16": partial(openvino, precision="bf16"),
 }
 
-USE_THE_CACHE = {"fusion-tuned", "inductor", "onnxruntime"}
+USE_THE_CACHE = {"fusion-tuned", "inductor", "inductor-bf16", "onnxruntime"}

@@ -21,6 +21,7 @@ from bench.results import OURS, Measurement, Results, RowResult
 from bench.rows import ROWS, Row
 
 TOLERANCE = 1e-4
+LOW_TOLERANCE = 0.1  # for 16-bit engines; bench.accuracy measures what their rounding costs
 PATIENCE_SECONDS = 900
 
 
@@ -162,7 +163,8 @@ def race_row(
         with recording_failure(engine):
             summarise(measured[engine], rounds[engine])
             measured[engine].peak_mb = contestants[engine].ask("peak_mb")
-            judge(measured[engine], relative_error(contestants[engine].ask("outputs"), expected))
+            error = relative_error(contestants[engine].ask("outputs"), expected)
+            judge(measured[engine], error, LOW_TOLERANCE if engine.endswith("f16") else TOLERANCE)
     return RowResult(row.name, settings.mode, bool(replay), row.tenth, flops, measured)
 
 
@@ -174,9 +176,9 @@ def summarise(measured: Measurement, rounds: Sequence[tuple[list[float], float]]
     measured.round_medians = [float(np.median(each)) for each, _ in rounds if each]
 
 
-def judge(measured: Measurement, error: float) -> None:
+def judge(measured: Measurement, error: float, tolerance: float = TOLERANCE) -> None:
     measured.error = error if np.isfinite(error) else None
-    if error > TOLERANCE:
+    if error > tolerance:
         measured.status = "wrong"
         measured.detail = f"differs from eager by {error:.1e} of its largest value"
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-OURS = ("fusion", "fusion-tuned", "fusion-compile")
+OURS = ("fusion", "fusion-tuned", "fusion-compile", "fusion-bf16", "fusion-f16")
 PEERS = ("inductor", "torchscript", "onnxruntime", "openvino")
 
 

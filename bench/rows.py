@@ -142,6 +142,10 @@ SETS: dict[str, tuple[list[Row], tuple[str, ...]]] = {
         ],
         ("fusion", "eager"),
     ),
+    "precision": (
+        [Row("widedeep", (256,)), Row("minilm", (8, 128)), Row("resnet50", (1,))],
+        ("fusion", "fusion-bf16", "fusion-f16", "inductor-bf16", "openvino-bf16"),
+    ),
     "compile": (
         [*batches("widedeep", 1, 256), Row("minilm", (1, 32)), Row("minilm", (8, 128))],
         ("fusion-compile", "eager"),
