@@ -1,3 +1,5 @@
+from pathlib import Path
+
 """Options, and the variables behind them."""
 
 import pytest
@@ -54,3 +56,10 @@ def test_wrong_variable_is_named(monkeypatch):
     monkeypatch.setenv("FUSION_NUM_THREADS", "many")
     with pytest.raises(FusionError, match="FUSION_NUM_THREADS='many'"):
         config.resolve({})
+
+
+def test_the_docs_have_each_setting_as_the_table_does():
+    lines = (Path(__file__).parents[1] / "docs" / "options.md").read_text().splitlines()
+    for setting in config.SETTINGS:
+        variables = ", ".join(f"`{name}`" for name in setting.variables)
+        assert any(f"| {variables} |" in line and setting.help in line for line in lines), setting
