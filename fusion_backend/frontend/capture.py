@@ -71,6 +71,8 @@ def trace_model(
         example.keep_what_was_read()
         trace = trace_with_free_sizes(tracer, free_axes(example, dynamic_shapes), expected)
         trace = trials.find_lowest_sizes(trace, tracer)
+        if dynamic_shapes is None:  # else a bound may be the caller's own
+            trace = trials.allow_twos(trace, tracer)
     return trace.with_interface(attributes=inspection.plain_attributes(module))
 
 

@@ -113,12 +113,9 @@ def trace_with_free_sizes(tracer: Tracer, free: FreeAxes, expected: Any) -> Trac
 def _trace_checked(tracer: Tracer, free: FreeAxes, expected: Any) -> Trace:
     tensors = tracer.example.tensors
     why_fixed = "" if free.are_chosen else "the model fixes it, as a loop over rows does"
-    for axes in _ways_to_double(tensors, free):
-        doubled = [_double(x, chosen) for x, chosen in zip(tensors, axes, strict=True)]
-        if not trials.runs(tracer, doubled):
-            continue
+    for doubled, left_free in _doubled_examples(tracer, free):
         try:
-            trace = trials.check(_trace(tracer, doubled, free), tensors, expected)
+            trace = trials.check(_trace(tracer, doubled, left_free), tensors, expected)
             return trials.check_on_other_values(trace, tracer)
         except (CaptureError, trials.Mismatch) as error:
             if isinstance(error, trials.Mismatch) and not isinstance(error.__cause__, InputError):
@@ -137,6 +134,21 @@ def _trace_checked(tracer: Tracer, free: FreeAxes, expected: Any) -> Trace:
 def _explained(trace: Trace, why_fixed: str) -> Trace:
     limits = dataclasses.replace(trace.interface.limits, why_fixed=why_fixed)
     return trace.with_interface(limits=limits)
+
+
+def _doubled_examples(
+    tracer: Tracer, free: FreeAxes
+) -> Iterator[tuple[list[torch.Tensor], FreeAxes]]:
+    """What to try, the best first. A free batch is worth more than the other free sizes."""
+    tensors = tracer.example.tensors
+    for axes in _ways_to_double(tensors, free):
+        doubled = [_double(x, chosen) for x, chosen in zip(tensors, axes, strict=True)]
+        if trials.runs(tracer, doubled):
+            yield doubled, free
+            pairs = zip(free.dims, axes, strict=True)
+            batches = [{axis: dims[axis] for axis in chosen} for dims, chosen in pairs]
+            if not free.are_chosen and batches != free.dims:
+                yield doubled, FreeAxes(batches, False)
 
 
 def _ways_to_double(tensors: Sequence[torch.Tensor], free: FreeAxes) -> Iterator[list[set[int]]]:

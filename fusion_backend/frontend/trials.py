@@ -4,6 +4,7 @@ Export takes every free size to be at least 2, and says nothing where a model do
 for 1 or 0. Only running the model at those sizes shows it.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -121,6 +122,21 @@ def find_lowest_sizes(trace: Trace, tracer: Tracer) -> Trace:
     trace = trace.with_interface(limits=dataclasses.replace(limits, ranges=ranges))
     # No trial has shown what happens where a size such as `(d0 + 1) // 2` is 1.
     return trace.requiring(Dim(f"{size} != 1") for size in trace.squeezed if not size.is_name)
+
+
+def allow_twos(trace: Trace, tracer: Tracer) -> Trace:
+    """Export wants 2 or more of a result too, and so 3 of an input that is one longer."""
+    example = _varied(tracer.example.tensors)
+    sizes = trace.interface.limits.check(example)
+    for names in _families(trace.interface.limits, sizes).values():
+        limits = trace.interface.limits
+        if {limits.ranges[name].lowest for name in names} == {3}:
+            lower = {name: dataclasses.replace(limits.ranges[name], lowest=2) for name in names}
+            wider = dataclasses.replace(limits, ranges={**limits.ranges, **lower})
+            tensors = _resized(example, limits, sizes | dict.fromkeys(names, 2))
+            with contextlib.suppress(Mismatch):
+                trace = _try(trace.with_interface(limits=wider), tracer, tensors)
+    return trace
 
 
 def _families(limits: Limits, sizes: Mapping[str, int]) -> dict[tuple[int, int], set[str]]:

@@ -73,6 +73,7 @@ def test_branch_for_one_row_is_found_where_the_example_hides_it():
     ("condition", "allowed", "refused", "message"),
     [
         (lambda n: n > 4, (6, 5, 90), 4, "at least 5"),
+        (lambda n: n > 2, (6, 3), 2, "3"),
         (lambda n: n <= 4, (3, 1, 4), 5, "from 0 to 4"),
         (lambda n: n % 2 == 0, (4, 2, 10), 7, "such as 6 or 8"),
         (lambda n: n != 5, (3, 6), 5, "such as 4 or 6"),
@@ -115,6 +116,19 @@ def test_squeeze_of_a_computed_size_is_not_guessed():
     fast = optimized(lambda x: x[::4].squeeze(0), *rows(9, 5))
     with pytest.raises(fb.InputError, match="dimension 0 has size 3"):
         fast(torch.randn(3, 4))
+
+
+def test_free_batch_is_preferred_to_other_free_sizes():
+    def either(x):
+        return x + 1 if isinstance(x.shape[1], int) else x
+
+    optimized(either, *rows(1, 5))
+
+
+def test_closed_offsets_may_hold_one_bag():
+    model = randomise(nn.EmbeddingBag(9, 4, include_last_offset=True))
+    ids = torch.arange(6)
+    optimized(model, (ids, torch.tensor([0, 2, 3, 6])), (ids, torch.tensor([0, 6])))
 
 
 def test_position_table_limits_the_length():
