@@ -75,7 +75,7 @@ def test_wrong_settings_raise_before_the_model_runs(monkeypatch):
 
     with pytest.raises(fb.FusionError, match="unknown option 'thread'"):
         fb.capture(model, X, thread=1)
-    with pytest.raises(fb.FusionError, match="precision='int3'"):
+    with pytest.raises(fb.FusionError, match=r"precision.*'int3'"):
         fb.optimize(model, X, precision="int3")
     monkeypatch.setenv("MXNET_SUBGRAPH_BACKEND", "ONEDN")
     with pytest.raises(fb.UnknownBackendError, match=r"MXNET_SUBGRAPH_BACKEND=ONEDN .* ONEDNN\?"):

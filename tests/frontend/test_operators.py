@@ -94,7 +94,7 @@ FUNCTIONS = {
     "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x).conj() * 2),
     "complex result": lambda x: torch.view_as_complex(x.reshape(-1, 2, 2)) * 1j,
     "half": lambda x: (x.half() * 0.1).t(),
-    "bfloat16": lambda x: (x.bfloat16() + 1).float(),
+    "bfloat16": lambda x: (x.bfloat16() + 1, x.bfloat16().float()),
     "bits": lambda x: x.view(torch.int32) >> 3,
     "masked assignment": masked_assignment,
     "gradients on": with_gradients_on,
