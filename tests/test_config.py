@@ -1,6 +1,6 @@
-from pathlib import Path
-
 """Options, and the variables behind them."""
+
+from pathlib import Path
 
 import pytest
 
