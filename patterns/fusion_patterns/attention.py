@@ -62,14 +62,14 @@ class Attention(Rooted):
             return None
         require(softmax.attrs["axis"] == len(softmax.shape) - 1, "the softmax is not over the keys")
         require(not scores.grows, "a mask is larger than the scores")
-        require(len(scores.masks) <= 2, "it has more than two masks")
+        sources = [*(x for _, x in scores.factors), *(mask.source for mask in scores.masks)]
+        scores = replace(scores, masks=_at_most_two(scores.masks))
         fills = {mask.fill for mask in scores.masks if mask.fill is not None} or {-math.inf}
         require(len(fills) == 1, "its masks fill with different values")
 
         (query, query_scale), (keys, key_scale) = (
             _unscaled(graph, x) for x in scores.product.inputs
         )
-        sources = [*(x for _, x in scores.factors), *(mask.source for mask in scores.masks)]
         operands = (query, keys, value, *sources)
         for op, factor in scores.factors:
             query = apply(op, query, factor)
@@ -122,6 +122,24 @@ def _require_no_broadcast(product: Node) -> None:
     for operand in product.inputs:
         is_whole = not _is_broadcast(operand.shape[:-2], product.shape[:-2])
         require(is_whole, "it both broadcasts and regroups its heads")
+
+
+def _at_most_two(masks: Sequence[_Mask]) -> tuple[_Mask, ...]:
+    """The attention op takes two masks. Of more, neighbouring addends are summed beforehand."""
+    kept: list[_Mask] = []
+    excess = len(masks) - 2
+    for mask in masks:
+        follows_addend = (
+            kept and kept[-1].fill is None and kept[-1].result.shape == mask.result.shape
+        )
+        if excess > 0 and follows_addend and mask.fill is None:
+            mask, excess = (
+                replace(mask, value=apply("add", kept.pop().value, mask.value)),
+                excess - 1,
+            )
+        kept.append(mask)
+    require(len(kept) <= 2, "it has more than two masks")
+    return tuple(kept)
 
 
 def _logits(softmax: Node) -> Node:

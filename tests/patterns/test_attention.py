@@ -94,6 +94,7 @@ MASKS = {
     "fill, then bias": lambda s, keep, bias: s.masked_fill(keep, -1) + bias,
     "two fills": lambda s, keep, bias: s.where(keep, -math.inf).where(bias < 1, -math.inf),
     "two addends": lambda s, keep, bias: s + bias + additive(keep, -math.inf),
+    "three addends": lambda s, keep, bias: (s + bias + bias.cos()) / 2 - 1e30 * keep,
     "scaled after both": lambda s, keep, bias: (s + bias).masked_fill(keep, -1) / 3,
     "causal": lambda s, keep, bias: s.where(torch.ones(s.shape[-2:]).tril() > 0, -math.inf),
 }
@@ -170,7 +171,7 @@ def test_masks_in_views_that_split_the_batch_differently():
 NEAR_MISSES = {
     "softmax over the queries": (lambda s, m: s.softmax(-2), "not over the keys"),
     "a mask that adds an axis": (lambda s, m: (s + m[:, None]).softmax(-1), "larger than"),
-    "three masks": (lambda s, m: (s + m + m.mT - m).softmax(-1), "more than two"),
+    "three masks": (lambda s, m: ((s + m).where(m > 0, -1) - m).softmax(-1), "more than two"),
     "two fills": (lambda s, m: s.where(m > 0, -1).where(m < 1, -2).softmax(-1), "different values"),
     "a factor of a mask": (lambda s, m: ((s + m) * m[..., :1]).softmax(-1), "after they are"),
     "a view of scores that broadcast": (lambda s, m: s.softmax(-1).view(4, 4, 1, 4, 4), "regroups"),
