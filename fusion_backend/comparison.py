@@ -65,10 +65,17 @@ def compare(
     """
     args = () if example_inputs is None else example_inputs
     call = (args if type(args) is tuple else (args,), dict(example_kwargs or {}))
-    theirs, ours = _Side(reference, *call), _Side(candidate, *call)
+    # Nodes are numbered after the common ones are merged, so both sides must merge alike.
+    bound = [x._options for x in (reference, candidate) if isinstance(x, FusedModel)]
+    merges = bound[0].get("node_elimination") if bound else None
+    theirs, ours = _Side(reference, *call, merges), _Side(candidate, *call, merges)
 
     unfused = inline(theirs.graph, lambda node: node.subgraph, rename=False)
-    expected = {_identity(node): value for node, value in theirs.values(unfused).items()}
+    expected = {
+        _identity(node): value
+        for node, value in theirs.values(unfused).items()
+        if node.op != "amp_cast"
+    }
     actual = ours.values(ours.graph)
     paired = {
         node: expected[_identity(node)]
@@ -99,18 +106,19 @@ def compare(
 
 
 class _Side:
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], merges: bool | None) -> None:
         from fusion_backend.frontend.arrays import to_tensor
 
         options = model._options if isinstance(model, FusedModel) else {}
         symbol = model.symbol if isinstance(model, FusedModel) else model
         if not isinstance(symbol, Symbol):
-            symbol = capture(model, args, kwargs).get_backend_symbol("NONE")
+            symbol = capture(model, args, kwargs, node_elimination=merges).get_backend_symbol("NONE")
         interface, self.graph, self._is_native = symbol._interface, symbol._graph, symbol._is_native
         given = zip(interface.limits.inputs, interface.arguments.read(args, kwargs), strict=True)
         tensors = [plain(spec.name, x) for spec, x in given]
         self._sizes = interface.limits.check(tensors)
         self._inputs = [x if is_torch(x) else to_tensor(x) for x in (*tensors, *interface.state)]
+        options = {**options, "safe_accumulation": symbol._safe_accumulation}
         # Folding a table would compute a layer without the value that it is to be given.
         self._options = config.resolve({**options, "fold_budget_mb": 0, "tune": False})
 

@@ -77,7 +77,7 @@ class Conversion:
         )
 
     def _plain(self, node: Node, sources: tuple[Node, ...]) -> Node:
-        # A number keeps its full precision beside any type, and so does an attention mask.
+        # In arithmetic a number keeps its full precision, and so does an attention mask.
         count = _FIRST_MASK if node.op == "attention" else len(sources)
         places = [i for i, x in enumerate(node.inputs[:count]) if x.dtype == _FULL]
         is_huge = any(self._huge(sources[i]) for i in places) or (
@@ -85,7 +85,8 @@ class Conversion:
             and isinstance(fill := node.attrs["value"], int | float)
             and self._overflows(fill)
         )
-        places = [i for i in places if not _is_number(sources[i])]
+        if node.kind == "elementwise":
+            places = [i for i in places if not _is_number(sources[i])]
         dtype = _FULL if is_huge else self._choose(node, [sources[i] for i in places])
         inputs = tuple(
             self._as(x, dtype if i in places else old.dtype)

@@ -34,6 +34,7 @@ class PlanBuilder:
         self._sizes = sizes
         self._values: dict[Node, View | Reshaped] = {}
         self._joins: dict[Node, View] = {}  # concats whose buffer a producer has asked for
+        self._windows: dict[Node, dict[Node, View]] = {}  # and where each of their inputs goes
         self._slots = 0
         self._inputs: list[tuple[int, str, tuple[int, ...]]] = []
         self._input_names: dict[int, tuple[str, tuple[int, ...]]] = {}
@@ -121,6 +122,7 @@ class PlanBuilder:
         )
         if node.op in ("concat", "stack"):
             self._joins[node] = view
+            self._windows[node] = dict(zip(node.inputs, self.parts(node, view), strict=True))
             self._keep(view.slot, node)
         return view
 
@@ -130,8 +132,8 @@ class PlanBuilder:
         if reader.op == "reshape":
             whole = self._part_of_reader(reader, None)
             return whole and whole.reshape(self.shape(node))
-        whole = self.destination(reader, order if reader.op == "concat" else None)
-        return self.parts(reader, whole)[reader.inputs.index(node)]
+        self.destination(reader, order if reader.op == "concat" else None)
+        return self._windows[reader][node]
 
     def parts(self, join: Node, whole: View) -> list[View]:
         """The window of `whole` for each input of a concat or a stack."""

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from fusion_backend.graph import Node
 from fusion_backend.runtime.units import Unit
 
+_MAX_NESTING = 64  # of concats that share one buffer; each level is a call in the builder
+
 
 class Schedule:
     def __init__(
@@ -22,12 +24,14 @@ class Schedule:
 
         # For a value that may be written straight into a concat's buffer: its reader on the way.
         self.hosts: dict[Node, Node] = {}
-        for unit in reversed(units):
-            reader = unit.lead
-            if reader.op in ("concat", "stack") or (
-                reader.op == "reshape" and reader in self.hosts
-            ):
-                self.hosts.update({x: reader for x in reader.inputs if not self.is_fixed(x)})
+        nesting: dict[Node, int] = {}
+        for reader in (unit.lead for unit in reversed(units)):
+            level = nesting.get(reader, 0)
+            leads_to_join = reader.op in ("concat", "stack") or (reader.op == "reshape" and level)
+            if leads_to_join and level < _MAX_NESTING:
+                guests = [x for x in reader.inputs if not self.is_fixed(x)]
+                self.hosts.update(dict.fromkeys(guests, reader))
+                nesting.update(dict.fromkeys(guests, level + 1))
 
     def is_fixed(self, node: Node) -> bool:
         """Whether the value depends on shapes alone, and so is computed once for each plan."""

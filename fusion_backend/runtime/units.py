@@ -67,6 +67,8 @@ def _tile(graph: Graph, nodes: Sequence[Node]) -> list[Unit]:
                 continue
             if not members.issuperset(graph.readers(node)):
                 continue
+            if lead is not root and node in lead.inputs:  # the layer runs first
+                continue
             if root.kind == "elementwise" and node.kind == "elementwise":
                 if len(members) == _MAX_ELEMENTWISE:
                     continue

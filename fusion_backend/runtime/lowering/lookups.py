@@ -25,76 +25,88 @@ from fusion_backend.runtime.views import View
 _ID_COST = 16  # checking an id and finding its row, in elements copied
 
 
+class _Members:
+    """The nodes of the unit, and which of them are yet to be computed."""
+
+    def __init__(self, builder: PlanBuilder, nodes: Sequence[Node]) -> None:
+        self._builder, self._nodes = builder, frozenset(nodes)
+        self.reader = RowReader(builder, nodes, self.value)
+        self.is_wide = any(map(is_wide, nodes))
+
+    def is_open(self, node: Node) -> bool:
+        """Whether the node is this unit's, and not computed yet."""
+        return node in self._nodes and not self._builder.is_bound(node)
+
+    def is_written(self, node: Node) -> bool:
+        """Whether a pass can compute the node."""
+        if not self.is_open(node) or node.dtype != "float32" or node.kind == "view":
+            return False
+        return node.op in ("concat", "stack") or self.reader.is_rows(node)
+
+    def value(self, node: Node) -> View:
+        """`node`, computed ahead of the pass that asks for it."""
+        pending = [node]
+        while pending:
+            last = pending.pop()
+            if self.is_written(last):
+                _Pass(self._builder, self).compute([last])
+            elif self.is_open(last):
+                if missing := [x for x in last.inputs if self.is_open(x)]:
+                    pending += (last, *reversed(missing))
+                else:
+                    lower_alone(self._builder, last)
+        return self._builder.view(node)
+
+
 class _Pass:
-    def __init__(self, builder: PlanBuilder, members: frozenset[Node]) -> None:
+    def __init__(self, builder: PlanBuilder, members: _Members) -> None:
         self._builder, self._members = builder, members
         self._fields: list[tuple[list[native.Term], Any, View]] = []
         self._dense: list[tuple[View, View]] = []
         self._complaints: list[tuple[str, str]] = []
         self._windows: dict[Node, View] = {}  # where each value was first written
         self._work = 0
-        self._reader = RowReader(builder, members, self._value)
 
     def compute(self, nodes: Sequence[Node]) -> None:
-        builder = self._builder
+        builder, members = self._builder, self._members
         written = {}
         # From the last: a concat that is also part of a later one is then a window on that.
         for node in reversed(nodes):
-            while self._is_open(node) and node.kind == "view":
+            while members.is_open(node) and node.kind == "view":
                 node = node.inputs[0]
-            if self._is_written(node) and node not in written:
+            if members.is_written(node) and node not in written:
                 if node not in self._windows or builder.schedule.is_output(node):
                     self._windows[node] = builder.destination(node)
                     self._write(node, self._windows[node])
                 written[node] = self._windows[node]
         if self._fields or self._dense:
-            wide = any(map(is_wide, self._members))
-            step = native.lookups(self._fields, self._dense, builder.threads(self._work), wide)
+            threads = builder.threads(self._work)
+            step = native.lookups(self._fields, self._dense, threads, members.is_wide)
             detail = f"{len(self._complaints)} lookups, {len(self._dense)} dense parts"
             builder.emit(step, detail, self._complaints)
         for node, out in written.items():
             builder.bind(node, out)
         for node in nodes:
-            self._value(node)
-
-    def _is_open(self, node: Node) -> bool:
-        """Whether the node is this unit's, and not computed yet."""
-        return node in self._members and not self._builder.is_bound(node)
-
-    def _is_written(self, node: Node) -> bool:
-        """Whether a pass can compute the node."""
-        if not self._is_open(node) or node.dtype != "float32" or node.kind == "view":
-            return False
-        return node.op in ("concat", "stack") or self._reader.is_rows(node)
-
-    def _value(self, node: Node) -> View:
-        """`node`, computed ahead of this pass."""
-        if self._is_written(node):
-            _Pass(self._builder, self._members).compute([node])
-        elif self._is_open(node):
-            for source in node.inputs:
-                self._value(source)
-            lower_alone(self._builder, node)
-        return self._builder.view(node)
-
-    # From an output back to the fields.
+            members.value(node)
 
     def _write(self, node: Node, out: View) -> None:
-        builder = self._builder
-        self._windows.setdefault(node, out)
-        op = node.op if self._is_open(node) else None
-        if not out.size:
-            return
-        if op in ("concat", "stack"):
-            for source, part in zip(node.inputs, builder.parts(node, out), strict=True):
-                self._write(source, part)
-        elif op == "reshape" and (inner := out.reshape(builder.shape(node.inputs[0]))):
-            self._write(node.inputs[0], inner)
-        elif op and self._reader.is_rows(node):
-            rows = self._reader.read(node)
-            self._add_field(rows, out.unsqueeze(-1) if rows.width == 1 else out)
-        else:
-            self._add_dense(self._value(node.inputs[0] if op == "cast" else node), out)
+        """From an output back to the fields."""
+        builder, members, pending = self._builder, self._members, [(node, out)]
+        while pending:
+            node, out = pending.pop()
+            self._windows.setdefault(node, out)
+            op = node.op if members.is_open(node) else None
+            if not out.size:
+                continue
+            if op in ("concat", "stack"):
+                pending += zip(node.inputs[::-1], builder.parts(node, out)[::-1], strict=True)
+            elif op == "reshape" and (inner := out.reshape(builder.shape(node.inputs[0]))):
+                pending.append((node.inputs[0], inner))
+            elif op and members.reader.is_rows(node):
+                rows = members.reader.read(node)
+                self._add_field(rows, out.unsqueeze(-1) if rows.width == 1 else out)
+            else:
+                self._add_dense(members.value(node.inputs[0] if op == "cast" else node), out)
 
     # The kernel's operands are [rows, columns, width or bag].
 
@@ -159,7 +171,7 @@ def _check(node: Node) -> None:
 
 @lowers(LOOKUPS, _check)
 def _lookups(builder: PlanBuilder, unit: Unit) -> None:
-    _Pass(builder, frozenset(unit.nodes)).compute(unit.outputs)
+    _Pass(builder, _Members(builder, unit.nodes)).compute(unit.outputs)
 
 
 @lowers("ragged_embedding_bag", _check)

@@ -56,33 +56,36 @@ class Rows:
 
 
 class RowReader:
-    """Looks through the nodes in `members`. `compute` gives the value of any other."""
+    """Looks through `members`, which are in order. `compute` gives the value of any other node."""
 
     def __init__(
-        self, builder: PlanBuilder, members: frozenset[Node], compute: Callable[[Node], View]
+        self, builder: PlanBuilder, members: Sequence[Node], compute: Callable[[Node], View]
     ) -> None:
-        self._builder, self._members, self._value = builder, members, compute
+        self._builder, self._members, self._value = builder, frozenset(members), compute
+        self._forms: dict[Node, tuple[int, str] | None] = {}
+        for node in members:
+            self._forms[node] = self._form(node)
 
     def is_rows(self, node: Node) -> bool:
-        return self._form(node) is not None
+        return self._forms.get(node) is not None
 
     def _form(self, node: Node) -> tuple[int, str] | None:
         """The width and the reduction of `read(node)`, or None if `node` is no such value."""
-        if node not in self._members or node.dtype != "float32":
+        if node.dtype != "float32":
             return None
         if node.op in LOOKUPS:
             return self._builder.shape(node)[-1], node.attrs.get("mode", "sum")
         source = node.inputs[0]
-        if node.op == "reshape" and (form := self._form(source)):
+        if node.op == "reshape" and (form := self._forms.get(source)):
             return form if form[0] == 1 or self._builder.shape(node)[-1:] == (form[0],) else None
         if node.op == "add" and node.inputs[0] is not node.inputs[1]:
-            forms = {self._form(x) for x in self._addends(node)}
+            forms = {self._forms.get(x) for x in node.inputs if not _is_zero(x)}
             form = forms.pop() if forms else None
             return form if not forms and form and form[1] == "sum" else None
         if node.op not in ("sum", "mean"):
             return None
         axes, parts = node.attrs["axes"], self._summed_parts(node)
-        forms = {self._form(part) for part in parts}
+        forms = {self._forms.get(part) for part in parts}
         if len(forms) > 1 or not (form := forms.pop()) or form[1] != "sum":
             return None
         if form[0] != 1 and len(source.shape) - 1 in axes:
@@ -98,9 +101,9 @@ class RowReader:
         found, pending = [], [node]
         while pending:
             node = pending.pop()
-            if node.op == "add" and node in self._members and len(set(node.inputs)) == 2:
+            if node.op == "add":
                 pending += node.inputs[::-1]
-            elif not (node.is_constant and node.shape == () and node.value == 0):
+            elif not _is_zero(node):
                 found.append(node)
         return found
 
@@ -111,7 +114,7 @@ class RowReader:
         return source.inputs if is_join and source.attrs["axis"] in node.attrs["axes"] else [source]
 
     def read(self, node: Node) -> Rows:
-        builder, form = self._builder, self._form(node)
+        builder, form = self._builder, self._forms[node]
         assert form is not None
         result = Rows((), *form)
         positions = result.positions(builder.shape(node))
@@ -173,6 +176,10 @@ class RowReader:
                     shape = builder.shape(node)
                     return ids.expand(shape), builder.view(constants[0]).expand(shape)
         return self._value(node), None
+
+
+def _is_zero(node: Node) -> bool:
+    return node.is_constant and node.shape == () and bool(node.value == 0)
 
 
 def _keeps_ids(source: str, target: str) -> bool:

@@ -36,23 +36,37 @@ def _reductions(graph: Graph) -> Counter[str]:
 
 
 def widen_accumulators(graph: Graph) -> Graph:
-    addends: dict[Node, list[Node]] = {}  # of each chain of additions, as they are in the new graph
+    sums, renewed = _sums_of_lookups(graph), dict[Node, Node]()
 
-    def widen(node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        if node.op == "add" and node.dtype == "float32":
-            pairs = zip(node.inputs, inputs, strict=True)
-            terms = [x for old, new in pairs for x in addends.get(old, [new]) if not _is_zero(x)]
-            if all(map(_is_looked_up, terms)) and len(set(terms)) == len(terms):
-                addends[node] = terms
-                # A single addition rounds once as it is.
-                return _decompose(node, _sum_of_rows, terms) if len(terms) > 2 else None
-        if not can_widen(node):
-            return None
-        if node.op in _DECOMPOSITIONS:
-            return _decompose(node, _DECOMPOSITIONS[node.op], inputs)
-        return widened(node.replace(inputs=inputs))
+    def widen(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node in sums:
+            new = _decompose(node, _sum_of_rows, [renewed[term] for term in sums[node]])
+        elif can_widen(node) and node.op in _DECOMPOSITIONS:
+            new = _decompose(node, _DECOMPOSITIONS[node.op], inputs)
+        else:
+            new = widened(node.replace(inputs=inputs))
+        renewed[node] = new
+        return new
 
     return graph.rewrite(widen)
+
+
+def _sums_of_lookups(graph: Graph) -> dict[Node, list[Node]]:
+    """The terms of each chain of additions, by the node that ends it."""
+    chains: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if node.op != "add" or node.dtype != "float32":
+            continue
+        operands = [x for x in node.inputs if not _is_zero(x)]
+        terms = [term for x in operands for term in chains.get(x, [x])]
+        if all(x in chains or _is_looked_up(x) for x in operands) and len(set(terms)) == len(terms):
+            chains[node] = terms
+    return {
+        node: terms
+        for node, terms in chains.items()
+        if len(terms) > 2  # a single addition rounds once as it is
+        and (graph.is_output(node) or any(x not in chains for x in graph.readers(node)))
+    }
 
 
 def _is_zero(node: Node) -> bool:

@@ -11,7 +11,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -71,12 +71,15 @@ def fold_tables(graph: Graph, machine: Machine) -> Graph:
         )
     layers = {part.layer for part in chosen}
 
-    def fold(node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        if node not in layers:
-            return None
+    renewed: dict[Node, Node] = {}
+
+    def fold(node: Node, inputs: tuple[Node, ...]) -> Node:
         new = node.replace(inputs=inputs)
-        is_folded = [part in chosen for part in parts[node]]
-        return _Folder(new, machine).fold(list(_parts(new)), is_folded)
+        if node in layers:
+            moved = [replace(part, node=renewed.get(part.node, part.node)) for part in parts[node]]
+            new = _Folder(new, machine).fold(moved, [part in chosen for part in parts[node]])
+        renewed[node] = new
+        return new
 
     return graph.rewrite(fold) if chosen else graph
 
@@ -123,14 +126,16 @@ def _columns(node: Node, rows: Shape) -> Iterator[Node]:
         rest = value.shape[len(rows) :]
         return value.shape[: len(rows)] == rows and all(isinstance(size, int) for size in rest)
 
-    axis = node.attrs.get("axis", -1)
-    is_join = node.op in ("concat", "stack") and axis >= len(rows)
-    opens = node.op == "reshape" or (is_join and _count(node.shape[len(rows) : axis]) == 1)
-    if opens and all(map(has_rows, node.inputs)):
-        for source in node.inputs:
-            yield from _columns(source, rows)
-    else:
-        yield node
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        axis = node.attrs.get("axis", -1)
+        is_join = node.op in ("concat", "stack") and axis >= len(rows)
+        opens = node.op == "reshape" or (is_join and _count(node.shape[len(rows) : axis]) == 1)
+        if opens and all(map(has_rows, node.inputs)):
+            pending += reversed(node.inputs)
+        else:
+            yield node
 
 
 class _Folder:
