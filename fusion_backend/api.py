@@ -4,11 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_backend import config
-from fusion_backend.amp import convert_symbol
-from fusion_backend.amp.policy import string_list
+from fusion_backend.amp.precision import Precision
 from fusion_backend.calling.interface import keep_outputs
-from fusion_backend.errors import OptionError
-from fusion_backend.graph import dtypes
 from fusion_backend.model import FusedModel
 from fusion_backend.subgraph.backends import choose_backends
 from fusion_backend.symbol import Symbol
@@ -63,9 +60,7 @@ def optimize(
     `precision` is float32, bfloat16 or float16. `exclude` has the names of nodes, or the paths or
     globs of modules, that keep float32. The other arguments are those of `capture`.
     """
-    if (dtype := dtypes.name_of(precision)) not in ("float32", *dtypes.LOW_FLOATS):
-        raise OptionError(f"precision must be float32, bfloat16 or float16, not {precision!r}")
-    excluded = string_list("exclude", [exclude] if isinstance(exclude, str) else exclude)
+    chosen = Precision(precision, exclude)
     options["backend"] = backend
     choose_backends(config.resolve(options))  # a wrong name should not wait for the export
     symbol = capture(
@@ -76,9 +71,4 @@ def optimize(
         output_names=output_names,
         **options,
     )
-    if dtype == "float32":
-        return symbol.bind(**options)
-    symbol = convert_symbol(
-        symbol.get_backend_symbol(**options), dtype, excluded_sym_names=excluded
-    )
-    return symbol.bind(**options | {"backend": "ONEDNN_AMP" if symbol._is_native else None})
+    return chosen.bind(symbol, options)

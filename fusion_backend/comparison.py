@@ -106,13 +106,17 @@ def compare(
 
 
 class _Side:
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], merges: bool | None) -> None:
+    def __init__(
+        self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], merges: bool | None
+    ) -> None:
         from fusion_backend.frontend.arrays import to_tensor
 
         options = model._options if isinstance(model, FusedModel) else {}
         symbol = model.symbol if isinstance(model, FusedModel) else model
         if not isinstance(symbol, Symbol):
-            symbol = capture(model, args, kwargs, node_elimination=merges).get_backend_symbol("NONE")
+            symbol = capture(model, args, kwargs, node_elimination=merges).get_backend_symbol(
+                "NONE"
+            )
         interface, self.graph, self._is_native = symbol._interface, symbol._graph, symbol._is_native
         given = zip(interface.limits.inputs, interface.arguments.read(args, kwargs), strict=True)
         tensors = [plain(spec.name, x) for spec, x in given]

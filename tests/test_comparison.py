@@ -63,3 +63,19 @@ def test_nodes_with_several_results_and_torch_ops_between():
 def test_unrelated_models_are_refused():
     with pytest.raises(fb.FusionError, match="are they one model"):
         fb.compare(lambda x: x.exp(), lambda x: x.sin(), torch.randn(3))
+
+
+def test_a_symbol_runs_with_its_own_safe_accumulation():
+    x = torch.tensor([1e8, 1, -1e8]).repeat(1000)
+    safe = fb.capture(lambda x: x.sum(), x, safe_accumulation=True)
+    assert fb.compare(safe.bind(), safe, x).worst.added == 0
+
+
+def test_nodes_are_paired_where_common_ones_were_not_merged():
+    def forward(x):
+        return x.exp(), x.exp(), (x + 1).exp()
+
+    x = torch.randn(5)
+    rows = fb.compare(forward, fb.optimize(forward, x, node_elimination=False), x)
+    assert len(rows.nodes) == 3
+    assert rows.worst.added < 1e-6

@@ -17,6 +17,7 @@ from fusion_backend.graph.ops import LAYERS, MOVERS
 
 _FULL = "float32"
 _FIRST_MASK = 3  # among attention's inputs
+_NUMBERS_IN_RESULT = {"full": ["value"], "pad": ["value"], "clamp": ["min", "max"]}
 
 
 class Conversion:
@@ -80,10 +81,9 @@ class Conversion:
         # In arithmetic a number keeps its full precision, and so does an attention mask.
         count = _FIRST_MASK if node.op == "attention" else len(sources)
         places = [i for i, x in enumerate(node.inputs[:count]) if x.dtype == _FULL]
-        is_huge = any(self._huge(sources[i]) for i in places) or (
-            node.op in ("full", "pad")
-            and isinstance(fill := node.attrs["value"], int | float)
-            and self._overflows(fill)
+        numbers = [node.attrs[name] for name in _NUMBERS_IN_RESULT.get(node.op, ())]
+        is_huge = any(self._huge(sources[i]) for i in places) or any(
+            isinstance(number, int | float) and self._overflows(number) for number in numbers
         )
         if node.kind == "elementwise":
             places = [i for i in places if not _is_number(sources[i])]

@@ -11,6 +11,7 @@ from typing import Any
 from torch import fx
 
 from fusion_backend import config
+from fusion_backend.amp.precision import Precision
 from fusion_backend.dynamo.compiled import CompiledGraph
 from fusion_backend.errors import OptionError
 from fusion_backend.subgraph.backends import choose_backends
@@ -28,5 +29,6 @@ def backend(
     if mode is not None:
         raise OptionError(f"mode={mode!r} is Inductor's. This backend takes options={{...}}")
     options = dict(options or {})
+    precision = Precision(options.pop("precision", "float32"), options.pop("exclude", ()))
     choose_backends(config.resolve(options))  # a wrong name is an error, and no reason to fall back
-    return CompiledGraph(module, example_inputs, options).run
+    return CompiledGraph(module, example_inputs, options, precision).run

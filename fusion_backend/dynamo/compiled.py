@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from fusion_backend import config
+from fusion_backend.amp.precision import Precision
 from fusion_backend.decline import Decline, require
 from fusion_backend.dynamo.admission import admit, needs_gradients
 from fusion_backend.dynamo.inputs import Inputs
@@ -27,9 +28,13 @@ class CompiledGraph:
     """The export waits for the first call, which has real values, and is outside dynamo."""
 
     def __init__(
-        self, module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any]
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        options: Mapping[str, Any],
+        precision: Precision,
     ) -> None:
-        self._module, self._options = module, options
+        self._module, self._options, self._precision = module, options, precision
         self._is_strict = config.resolve(options).strict
         # Mostly one. Another is made for other floats, and for sizes that take another path.
         self._templates: list[tuple[list[float], Template]] = []
@@ -92,7 +97,7 @@ class CompiledGraph:
                 are_seen or all(x.is_contiguous() for x in data),
                 "whether it changes an input depends on that input's strides",
             )
-            return Template(trace, inputs, self._options)
+            return Template(trace, inputs, self._options, self._precision)
         except Decline as reason:
             raise CaptureError(str(reason)) from None
 

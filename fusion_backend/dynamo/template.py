@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fusion_backend import config
+from fusion_backend.amp.precision import Precision
 from fusion_backend.calling.arguments import Arguments, Tensor
 from fusion_backend.calling.interface import Interface
 from fusion_backend.decline import Decline, require
@@ -20,7 +21,7 @@ from fusion_backend.frontend.arrays import to_array
 from fusion_backend.frontend.capture import simplified
 from fusion_backend.frontend.snapshot import Snapshot
 from fusion_backend.frontend.tracing import Trace
-from fusion_backend.graph import Graph
+from fusion_backend.graph import Graph, Node
 from fusion_backend.model import FusedModel
 from fusion_backend.subgraph.backends import log_decision
 from fusion_backend.symbol import Symbol
@@ -37,8 +38,10 @@ class _Binding:
 
 
 class Template:
-    def __init__(self, trace: Trace, inputs: Inputs, options: Mapping[str, Any]) -> None:
-        self._graph, self._options = trace.graph, options
+    def __init__(
+        self, trace: Trace, inputs: Inputs, options: Mapping[str, Any], precision: Precision
+    ) -> None:
+        self._graph, self._options, self._precision = trace.graph, options, precision
         self._names, self._statistics = inputs.weight_names, inputs.statistics
         self._interface = _without_weights(trace.interface, len(self._names))
         self._bindings: dict[tuple[int, ...], _Binding] = {}
@@ -96,13 +99,19 @@ class Template:
         options, snapshot = config.resolve(self._options), Snapshot()
         data = self._graph.inputs[: len(self._interface.limits.inputs)]
         constants = [snapshot.constant(*pair) for pair in zip(weights, self._names, strict=True)]
-        graph = Graph(data, self._graph.replay([*data, *constants], lambda node, inputs: None))
+        graph = Graph(data, self._graph.replay([*data, *constants], _in_its_module))
         graph = simplified(graph, options)
-        model = Symbol(graph, self._interface).bind(**self._options)
+        model = self._precision.bind(Symbol(graph, self._interface), self._options)
         log_decision(f"torch.compile bound {model!r}", options.verbose)
         for entry in model.report().torch_ops:
             log_decision(f"in torch {entry}", options.verbose)
         return model
+
+
+def _in_its_module(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+    """Dynamo's graph has no modules left. A node belongs to the one whose weight it reads."""
+    owners = (x.name.rpartition(".")[0] for x in inputs if x.is_constant and "." in x.name)
+    return node.replace(inputs=inputs, module_path=path) if (path := next(owners, "")) else None
 
 
 def _without_weights(interface: Interface, count: int) -> Interface:

@@ -336,3 +336,10 @@ def test_an_unknown_excluded_name_is_a_warning_and_the_lists_are_not_changed(sym
 def test_converting_twice_changes_nothing_more(symbol):
     once = amp.convert_symbol(symbol, "bfloat16")
     assert types(amp.convert_symbol(once, "bfloat16")) == types(once)
+
+
+def test_a_bound_that_the_target_dtype_cannot_hold_keeps_its_clamp_in_float32():
+    lowest = torch.finfo(torch.float32).min
+    model = randomise(Lambda(lambda x, fc: fc(x).clamp(min=lowest), nn.Linear(8, 8)))
+    symbol = converted(model, torch.randn(3, 8), "float16", fused=False)
+    assert [node.dtype for node in symbol.nodes if node.op == "clamp"] == [F32]

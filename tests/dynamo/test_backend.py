@@ -331,3 +331,13 @@ def test_threads_share_one_binding(log):
         results = list(pool.map(fast, inputs))
     assert_same(results, [model(x) for x in inputs])
     assert not log.fallbacks
+
+
+@pytest.mark.parametrize("exclude", [[], ["3"]])
+def test_precision_and_exclude_mean_what_they_do_to_optimize(exclude, log):
+    model, x = tower(), torch.randn(5, 4)
+    options = {"precision": "bfloat16", "exclude": exclude}
+    result = fused(model, options=options)(x)
+    assert not log.fallbacks
+    assert_same(result, fb.optimize(model, x, **options)(x))
+    assert not torch.allclose(result, model(x), atol=1e-5)
