@@ -22,6 +22,11 @@ def constant(value: Any, dtype: str | None = None, name: str = "") -> Node:
     return Node("constant", (), {}, dtype or array.dtype.name, array.shape, name, _data=array)
 
 
+def is_zero(node: Node) -> bool:
+    """Whether it is the number 0, such as Python's `sum` starts from."""
+    return node.is_constant and node.shape == () and bool(node.value == 0)
+
+
 def _encoded(value: Any, dtype: str) -> Array:
     if dtype == "bfloat16" and getattr(value, "dtype", None) == dtypes.storage(dtype):
         value = value.view(dtypes.numbers(dtype))

@@ -85,7 +85,7 @@ class PythonKernel(Hosted):
         fusion = self.node._fusion
         assert fusion is not None and fusion.kernel is not None  # noqa: PT018
         expected = fusion.subgraph.outputs
-        returned = fusion.kernel(*map(_read_only, values))
+        returned = fusion.kernel(*map(_read_only, values, (x.dtype for x in self.inputs)))
         parts = returned if isinstance(returned, tuple) else (returned,)
         if len(parts) != len(expected):
             raise FusionError(
@@ -101,8 +101,8 @@ class PythonKernel(Hosted):
         return results if self.node.dtype == dtypes.TUPLE else results[0]
 
     def _checked(self, result: Any, node: Node, sizes: dict[str, int]) -> Array:
-        array, shape = _read_only(result), dims.evaluate(node.shape, sizes)
-        if array.dtype != dtypes.storage(node.dtype) or array.shape != shape:
+        array, shape = _read_only(result, node.dtype), dims.evaluate(node.shape, sizes)
+        if array.dtype != dtypes.numbers(node.dtype) or array.shape != shape:
             raise FusionError(
                 f"the kernel of {self.node.name} gave {array.dtype}{list(array.shape)} for "
                 f"{node.name}, which is {node.dtype}{list(shape)}"
@@ -110,11 +110,14 @@ class PythonKernel(Hosted):
         return array
 
 
-def _read_only(value: Any) -> Array:
+def _read_only(value: Any, dtype: str) -> Array:
+    """Native code and torch hand bfloat16 over as raw words, and a kernel needs numbers."""
     if is_torch(value):
         from fusion_backend.frontend.arrays import to_array
 
         value = to_array(value)
-    array = np.asarray(value).view()
+    array = np.asarray(value)
+    is_raw = dtype == "bfloat16" and array.dtype == dtypes.storage(dtype)
+    array = array.view(dtypes.numbers(dtype) if is_raw else array.dtype)
     array.flags.writeable = False
     return array

@@ -50,11 +50,14 @@ def run_backends(graph: Graph, options: Options) -> tuple[Graph, list[str], list
 
 
 def roll_back(graph: Graph, options: Options) -> Graph:
-    """Undo the fusions that the disabled patterns made earlier."""
+    """Undo the fusions that the disabled patterns made earlier, and those that took them in."""
     disabled = {name.lower() for name in options.disable_patterns}
 
     def subgraph(node: Node) -> Graph | None:
-        return node.subgraph if node._fusion and node._fusion.pattern.lower() in disabled else None
+        if (fusion := node._fusion) is None:
+            return None
+        is_undone = fusion.pattern.lower() in disabled or any(map(subgraph, fusion.subgraph.nodes))
+        return fusion.subgraph if is_undone else None
 
     return inline(graph, subgraph, rename=False) if any(map(subgraph, graph.nodes)) else graph
 

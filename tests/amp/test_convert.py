@@ -343,3 +343,18 @@ def test_a_bound_that_the_target_dtype_cannot_hold_keeps_its_clamp_in_float32():
     model = randomise(Lambda(lambda x, fc: fc(x).clamp(min=lowest), nn.Linear(8, 8)))
     symbol = converted(model, torch.randn(3, 8), "float16", fused=False)
     assert [node.dtype for node in symbol.nodes if node.op == "clamp"] == [F32]
+
+
+def test_a_disabled_pattern_is_undone_where_its_node_took_in_a_cast():
+    symbol = converted(randomise(nn.Linear(8, 8)), torch.randn(3, 8))
+    assert symbol.nodes[-1].attrs["out_dtype"] == F32
+    counts = symbol.bind(disable_patterns=["fully_connected"]).symbol.op_counts()
+    assert (counts[FC], counts["linear"]) == (0, 1)
+
+
+def test_a_number_that_is_stacked_with_low_values_gets_one_type_with_them():
+    symbol = converted(
+        lambda x: torch.stack([x @ x, torch.tensor(2.0)]), torch.randn(8), fused=False
+    )
+    (stack,) = (node for node in symbol.nodes if node.op == "stack")
+    assert {x.dtype for x in (stack, *stack.inputs)} == {F32}

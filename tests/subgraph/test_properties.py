@@ -2,6 +2,7 @@
 
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -64,6 +65,14 @@ def test_a_kernel_may_have_several_results_and_what_it_returns_is_copied():
         lambda x: ((y := x.exp()).sin(), y), torch.randn(4), expect={"sg_both": 1}, backend=backend
     )
     assert not np.shares_memory(fast(np.ones(4, np.float32))[1], kept[0])
+
+
+def test_a_kernel_sees_bfloat16_as_numbers():
+    backend = with_node(lambda subgraph: FusedOp("sg_twice", kernel=lambda x: x + x))
+    x = torch.tensor([1.5, -2], dtype=torch.bfloat16)
+    fast = fb.optimize(lambda x: -x.neg().exp().sin(), x, backend=backend)
+    assert fast(x).tolist() == [3, -4]
+    assert fast(np.array([1.5, -2], ml_dtypes.bfloat16)).tolist() == [3, -4]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fusion_backend.graph import Node
+from fusion_backend.graph.build import is_zero
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.movement import apply_view
 from fusion_backend.runtime.units import LOOKUPS
@@ -79,7 +80,7 @@ class RowReader:
         if node.op == "reshape" and (form := self._forms.get(source)):
             return form if form[0] == 1 or self._builder.shape(node)[-1:] == (form[0],) else None
         if node.op == "add" and node.inputs[0] is not node.inputs[1]:
-            forms = {self._forms.get(x) for x in node.inputs if not _is_zero(x)}
+            forms = {self._forms.get(x) for x in node.inputs if not is_zero(x)}
             form = forms.pop() if forms else None
             return form if not forms and form and form[1] == "sum" else None
         if node.op not in ("sum", "mean"):
@@ -103,7 +104,7 @@ class RowReader:
             node = pending.pop()
             if node.op == "add":
                 pending += node.inputs[::-1]
-            elif not _is_zero(node):
+            elif not is_zero(node):
                 found.append(node)
         return found
 
@@ -176,10 +177,6 @@ class RowReader:
                     shape = builder.shape(node)
                     return ids.expand(shape), builder.view(constants[0]).expand(shape)
         return self._value(node), None
-
-
-def _is_zero(node: Node) -> bool:
-    return node.is_constant and node.shape == () and bool(node.value == 0)
 
 
 def _keeps_ids(source: str, target: str) -> bool:

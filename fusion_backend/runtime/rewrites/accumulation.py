@@ -15,6 +15,7 @@ from fusion_backend.graph.build import (
     cast,
     constant,
     expand,
+    is_zero,
     placeholder,
     reshape,
     transpose,
@@ -57,7 +58,7 @@ def _sums_of_lookups(graph: Graph) -> dict[Node, list[Node]]:
     for node in graph.nodes:
         if node.op != "add" or node.dtype != "float32":
             continue
-        operands = [x for x in node.inputs if not _is_zero(x)]
+        operands = [x for x in node.inputs if not is_zero(x)]
         terms = [term for x in operands for term in chains.get(x, [x])]
         if all(x in chains or _is_looked_up(x) for x in operands) and len(set(terms)) == len(terms):
             chains[node] = terms
@@ -67,11 +68,6 @@ def _sums_of_lookups(graph: Graph) -> dict[Node, list[Node]]:
         if len(terms) > 2  # a single addition rounds once as it is
         and (graph.is_output(node) or any(x not in chains for x in graph.readers(node)))
     }
-
-
-def _is_zero(node: Node) -> bool:
-    """Python's `sum` starts from one."""
-    return node.is_constant and node.shape == () and bool(node.value == 0)
 
 
 def _is_looked_up(node: Node) -> bool:
