@@ -242,7 +242,9 @@ class PlanBuilder:
         """The plan, and the bytes that it holds alone."""
         self._unit = None
         fixed = {slot for emitted in self._once for slot in emitted.step.writes}
-        outputs = [self._claim_output(node, fixed) for node in self.schedule.outputs]
+        # An empty value is read though nothing wrote it.
+        taken = fixed | {slot for emitted in self._once for slot in emitted.step.reads}
+        outputs = [self._claim_output(node, taken) for node in self.schedule.outputs]
         kept = fixed & {slot for emitted in self._each_call for slot in emitted.step.reads}
         held = {slot: native.allocate(self._temporaries.pop(slot)) for slot in kept}
         self._constants.update(held)
@@ -251,11 +253,11 @@ class PlanBuilder:
         plan = self._plan(self._each_call, self._inputs, outputs, self.machine.arenas)
         return plan, sum(array.nbytes for array in held.values())
 
-    def _claim_output(self, node: Node, fixed: set[int]) -> tuple[int, str, tuple[int, ...]]:
+    def _claim_output(self, node: Node, taken: set[int]) -> tuple[int, str, tuple[int, ...]]:
         """A temporary that holds just this value becomes the output. Anything else is copied."""
         view = self.view(node)
         nbytes = view.size * dtypes.storage(view.dtype).itemsize
-        if view.slot in fixed or self._temporaries.get(view.slot) != nbytes or not view.is_dense():
+        if view.slot in taken or self._temporaries.get(view.slot) != nbytes or not view.is_dense():
             source, view = view, self.allocate(view.dtype, view.shape)
             self.copy([(source, view)], "output")
         del self._temporaries[view.slot]

@@ -102,3 +102,11 @@ def test_a_layer_that_folds_to_a_lookup_feeds_another_that_folds():
     tables = nn.Embedding(9, 64), nn.Embedding(9, 64)
     model = randomise(Lambda(forward, *tables, nn.Linear(64, 8, bias=False), nn.Linear(88, 32)))
     check_fusion(model, torch.randint(9, (4, 3)), expect={"sg_onednn_fully_connected": 2})
+
+
+def test_an_empty_output_that_depends_on_shapes_alone_is_reduced_too():
+    def forward(x):
+        ones = torch.ones(x.shape[0], 8)
+        return ones, x + ones.sum(0)
+
+    check_fusion(forward, torch.randn(3, 8), expect={}, other_inputs=[torch.randn(0, 8)])
