@@ -137,7 +137,7 @@ def test_a_later_pattern_can_take_fused_nodes_in():
         return y.sin().cos(), y
 
     fast = check_fusion(model, torch.randn(3), expect={"sg_group": 1, "cos": 0}, backend="TEST")
-    assert fast.symbol.nodes[0].name == "sg_group_1"
+    assert fast.symbol.nodes[0].name == "sg_group_0"
     assert fast.symbol.get_backend_symbol("NONE").op_counts() == {"exp": 1, "sin": 1, "cos": 1}
 
 
