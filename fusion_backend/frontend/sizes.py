@@ -22,12 +22,17 @@ _SPELLINGS = {"torch.sym_float": "float", "torch._sym_": "", "math.": ""}
 _STRIDE_HELPERS = re.compile(
     r"/torch/.* in (\w*(contiguous|strides|view_helper_core)\w*|ge|should_swap)>"
 )
+_INSIDE_AN_OPERATOR = re.compile(r"/torch/(_ops\.py|_export/|_prims_common/|_refs/)")
 
 
 def _is_about_layout(guard: Any, asked_in: str) -> bool:
     """Torch asks about sizes to work out strides too, and the answers are nothing to us."""
-    is_zero_or_one = isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)
-    return bool(_STRIDE_HELPERS.search(asked_in)) or (is_zero_or_one and "/torch/" in asked_in)
+    if _STRIDE_HELPERS.search(asked_in):
+        return True
+    # An operator may take a short cut where two sizes agree, but it computes the same.
+    if not isinstance(guard, sympy.Ne) or "/torch/" not in asked_in:
+        return False
+    return guard.rhs in (0, 1) or bool(_INSIDE_AN_OPERATOR.search(asked_in))
 
 
 def _floor_divide(total: Any, step: Any) -> Any:

@@ -222,3 +222,11 @@ def test_empty_dynamic_shapes_fixes_everything():
 def test_wrong_dynamic_shapes(shapes, error, message):
     with pytest.raises(error, match=message):
         fb.capture(nn.Linear(4, 3), torch.randn(2, 4), dynamic_shapes=shapes)
+
+
+def test_cross_attention_that_gives_its_weights_takes_a_single_query():
+    attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    model = Lambda(lambda query, keys, attend: attend(query, keys, keys), attention)
+    sizes = [(3, 4, 5), (2, 1, 6), (1, 1, 1)]
+    example, *others = ((torch.randn(b, q, 8), torch.randn(b, k, 8)) for b, q, k in sizes)
+    fb.testing.check_fusion(model, example, expect={}, other_inputs=others)
