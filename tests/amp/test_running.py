@@ -146,3 +146,12 @@ def test_a_rounding_that_the_model_asks_for_is_never_fused_away():
 def test_another_precision_is_refused(precision):
     with pytest.raises(ValueError, match="precision must be"):
         fb.optimize(nn.Linear(4, 4), torch.randn(2, 4), precision=precision)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_models_own_cast_reads_the_rounded_value(mode, dtype):
+    def forward(x):
+        return (x.to(dtype) + 1).float()
+
+    x = torch.randn(100)
+    assert torch.equal(fb.optimize(forward, x)(x), forward(x))

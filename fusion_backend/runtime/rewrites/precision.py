@@ -65,7 +65,10 @@ class _Widening:
         source = reader.inputs[index]
         if source.dtype not in dtypes.LOW_FLOATS:
             return self._stored.get(source, source)
-        is_post_op = reader.kind == "elementwise" or reader.op == "amp_cast"
+        # A cast of the model's own sees the rounding, as it does in eager.
+        is_post_op = reader.op == "amp_cast" or (
+            reader.kind == "elementwise" and reader.op != "cast"
+        )
         keeps_float = reader.dtype in dtypes.FLOATS
         if source in self._unrounded and source.name == reader.name and is_post_op and keeps_float:
             return self._unrounded[source]
