@@ -17,3 +17,12 @@ def same_start(monkeypatch):
     for setting in SETTINGS:
         for variable in setting.variables if setting.name != "onednn_library" else ():
             monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """What a test registers is gone after it."""
+    from fusion_backend.subgraph import registry
+
+    registry.list_backends()
+    monkeypatch.setattr(registry, "_backends", dict(registry._backends))

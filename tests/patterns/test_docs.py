@@ -3,6 +3,7 @@ from pathlib import Path
 
 import torch
 
+import fusion_backend as fb
 from fusion_backend.subgraph.registry import find_backend
 from fusion_backend.testing import check_fusion
 from tests.helpers import reason_for
@@ -16,9 +17,9 @@ def test_table_lists_the_patterns_in_their_order():
 
 
 def test_example_runs_and_declines_with_its_reason():
-    (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    assert len(example.splitlines()) < 30
-    exec(example, {})
+    pattern, use = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    assert len((pattern + use).splitlines()) < 30
+    exec(pattern + use, {"fb": fb, "torch": torch})
     options = {"expect": {"sg_complement": 0}, "disable_patterns": ["elementwise"]}
     fast = check_fusion(lambda x: 2 - x.sigmoid(), torch.randn(4), **options)
     assert "not taken from 1" in reason_for(fast, "sub", "complement")
