@@ -33,9 +33,9 @@ from fusion_backend.runtime.views import View
 _TYPICAL_ROWS = 256
 # With fewer rows, reading the weights takes longer than multiplying by them.
 _MEMORY_BOUND_ROWS = 4
-# Up to so many rows our kernel is clearly faster on AVX2: it costs less to start, and it fetches
-# what the second-level cache does not hold ahead of its use.
-_FEW_ROWS, _MANY_ROWS = 64, 512
+# On AVX2 our kernel is faster up to so many rows, as it costs less to start, and on weights that
+# the second-level cache does not hold, as it fetches them ahead of their use.
+_FEW_ROWS, _FEW_SHALLOW_ROWS = 64, 512
 _CACHED_BYTES = 512 << 10
 # With so few inputs or outputs, a layer is little more than one pass over its rows.
 _THIN = 16
@@ -47,8 +47,8 @@ def prefers_own_kernel(rows: int, depth: int, columns: int) -> bool:
     if columns <= _THIN:
         return True
     if native.isa() == "avx2":
-        waits_for_memory = depth <= _THIN or 4 * depth * columns > _CACHED_BYTES
-        return rows <= (_MANY_ROWS if waits_for_memory else _FEW_ROWS)
+        few = _FEW_SHALLOW_ROWS if depth <= _THIN else _FEW_ROWS
+        return rows <= few or 4 * depth * columns > _CACHED_BYTES
     return rows <= _MEMORY_BOUND_ROWS
 
 
@@ -71,13 +71,15 @@ def _linear(builder: PlanBuilder, unit: Unit) -> None:
             return
     product = _Product(layer, convert(builder, source, "float32"))
 
+    sizes = layer.rows, depth, layer.channels
+    prefer = "own" if prefers_own_kernel(*sizes) else "inner_product"
     candidates: dict[str, Candidate] = {}
     if depth == 0 or product.weight.is_constant:
         candidates["own"] = product.emit_own
-    if depth and (not candidates or product.has_fast_inner_product(builder)):
+    # Asking oneDNN what it has is a quarter of the time of a new plan, so not without need.
+    may_win = prefer != "own" or builder.machine.tuner is not None
+    if depth and (not candidates or (may_win and product.has_fast_inner_product(builder))):
         candidates["inner_product"] = product.emit_inner_product
-    sizes = layer.rows, depth, layer.channels
-    prefer = "own" if prefers_own_kernel(*sizes) else "inner_product"
     emit_best(builder, layer, candidates, prefer=prefer, work=work_of(*sizes), geometry=[depth])
 
 
