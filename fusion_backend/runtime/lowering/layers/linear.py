@@ -35,7 +35,7 @@ _TYPICAL_ROWS = 256
 _MEMORY_BOUND_ROWS = 4
 # On AVX2 our kernel is faster up to so many rows, as it costs less to start, and on weights that
 # the second-level cache does not hold, as it fetches them ahead of their use.
-_FEW_ROWS, _FEW_SHALLOW_ROWS = 64, 512
+_FEW_ROWS = 64
 _CACHED_BYTES = 512 << 10
 # With so few inputs or outputs, a layer is little more than one pass over its rows.
 _THIN = 16
@@ -47,8 +47,7 @@ def prefers_own_kernel(rows: int, depth: int, columns: int) -> bool:
     if columns <= _THIN:
         return True
     if native.isa() == "avx2":
-        few = _FEW_SHALLOW_ROWS if depth <= _THIN else _FEW_ROWS
-        return rows <= few or 4 * depth * columns > _CACHED_BYTES
+        return rows <= _FEW_ROWS or depth <= _THIN or 4 * depth * columns > _CACHED_BYTES
     return rows <= _MEMORY_BOUND_ROWS
 
 
