@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find fusion_backend -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all lint bench clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.built
@@ -13,6 +13,9 @@ demo: $(VENV)/.built
 
 test: $(VENV)/.built $(VENV)/.extra-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-all: $(VENV)/.built $(VENV)/.extra-dev
+	$(BIN)/python -m pytest -m "" $(ARGS)
 
 lint: $(VENV)/.built $(VENV)/.extra-dev
 	$(BIN)/ruff check .
