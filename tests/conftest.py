@@ -1,9 +1,24 @@
+import gc
 import os
 
 import pytest
 
 # Threads that spin while they wait take minutes from a suite that shares its cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_finish():
+    """Else each full collection of garbage walks the million objects of torch and its like."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def guard_bytes():
+    """A step that writes beside its buffers fails whichever test runs it."""
+    from fusion_backend.runtime import memory
+
+    memory.GUARD_BYTES = memory.ALIGNMENT
 
 
 @pytest.fixture(autouse=True)

@@ -274,6 +274,8 @@ class Arenas:
     @property
     def nbytes(self) -> int: ...
 
+SANITIZED: bool  # whether this is a build with AddressSanitizer
+
 class Plan:
     """An immutable list of steps. Many threads may run it at once, with the GIL released."""
 
@@ -287,9 +289,11 @@ class Plan:
         constants: Mapping[int, np.ndarray[Any, Any]],
         temporaries: Mapping[int, tuple[int, int]],
         arenas: Arenas,
+        guard_bytes: int = 0,
     ) -> None:
         """Inputs and outputs are (slot, dtype, shape), and contiguous as steps see them.
         Constants are contiguous arrays. A temporary is (offset, size) in the arena, in bytes.
+        Each must have `guard_bytes` to itself on both sides, and a step that writes there raises.
         """
     def run(self, tensors: Sequence[Any], as_torch: bool) -> list[Any]:
         """Run on torch tensors or NumPy arrays of any strides, and return new ones."""

@@ -271,8 +271,8 @@ class PlanBuilder:
         constants = {
             slot: self._constants[slot] for slot in self._constants.keys() & set().union(*touched)
         }
-        places = memory.place(self._temporaries, touched)
-        plan = native.Plan(steps, inputs, outputs, constants, places, arenas)
+        places = memory.place(self._temporaries, touched, memory.GUARD_BYTES)
+        plan = native.Plan(steps, inputs, outputs, constants, places, arenas, memory.GUARD_BYTES)
         plan.notes = PlanNotes(
             [entry.kernel for entry in emitted],
             [entry.complaints for entry in emitted],

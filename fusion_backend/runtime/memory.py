@@ -3,10 +3,16 @@
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
 
+from fusion_backend import native
+
 ALIGNMENT = 64
+# Kept free on both sides of each temporary, and checked after each step. The tests turn it on.
+GUARD_BYTES = ALIGNMENT if native.SANITIZED else 0
 
 
-def place(sizes: Mapping[int, int], steps: Sequence[Iterable[int]]) -> dict[int, tuple[int, int]]:
+def place(
+    sizes: Mapping[int, int], steps: Sequence[Iterable[int]], guard: int = 0
+) -> dict[int, tuple[int, int]]:
     """An (offset, size) for each slot of `sizes` that a step touches.
 
     A slot lives from the first step that touches it to the last. It takes the lowest gap that
@@ -19,12 +25,13 @@ def place(sizes: Mapping[int, int], steps: Sequence[Iterable[int]]) -> dict[int,
     for index, slots in enumerate(touched):
         for slot in slots:
             if slot not in places:
-                places[slot] = (_lowest_gap(live, sizes[slot]), sizes[slot])
+                size = guard + sizes[slot] + guard
+                places[slot] = (_lowest_gap(live, size), size)
                 bisect.insort(live, places[slot])
         for slot in slots:
             if last[slot] == index:
                 live.remove(places[slot])
-    return places
+    return {slot: (start + guard, sizes[slot]) for slot, (start, _) in places.items()}
 
 
 def _lowest_gap(live: Sequence[tuple[int, int]], size: int) -> int:

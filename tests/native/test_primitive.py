@@ -47,3 +47,23 @@ def test_calls_at_once_keep_their_memory_and_thread_counts(count):
 def test_operand_smaller_than_its_descriptor():
     with pytest.raises(ValueError, match="needs 6000 bytes, but has 5800"):
         matmul(1, SHAPES | {Arg.DST: (29, 50)})
+
+
+@pytest.mark.skipif(native.SANITIZED, reason="the sanitizer may see the write first")
+@pytest.mark.parametrize("count", [95, 96])
+def test_guard_bytes_find_a_write_past_a_temporary(count):
+    """The primitive writes 96 numbers, whatever its step says."""
+    source, claimed = LIBRARY.strided([96]), LIBRARY.strided([count])
+    primitive = LIBRARY.reorder(source, source, 1).create()
+    arguments = [
+        (Arg.SRC, source.handle.address, (0, 0, "float32", (96,), (1,)), False),
+        (Arg.DST, claimed.handle.address, (1, 0, "float32", (count,), (1,)), True),
+    ]
+    step = native.primitive(primitive.handle.address, arguments, None, "reorder", primitive, 1)
+    places = {1: (64, 4 * count)}
+    plan = native.Plan([step], [(0, "float32", (96,))], [], {}, places, native.Arenas(), 64)
+    if count == 96:
+        assert plan.run([torch.ones(96)], True) == []
+    else:
+        with pytest.raises(RuntimeError, match="reorder wrote past the end of slot 1"):
+            plan.run([torch.ones(96)], True)

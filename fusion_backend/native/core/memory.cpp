@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <new>
 
+#include "core/guards.h"
+
 namespace fusion {
 namespace {
 
@@ -29,7 +31,7 @@ std::byte* map_on_huge_pages(Index size) {
 Buffer::Buffer(Index size) : size_(size) {
   require(size >= 0, "a size in bytes cannot be negative");
   if (size > 4 * kMaxCount) throw std::bad_alloc();
-  if (size >= kHugePage) {
+  if (size >= kHugePage && !kSanitized) {  // a sanitizer knows the bounds of the heap's blocks
     const Index mapped = round_up(size, sysconf(_SC_PAGESIZE));
     data_ = {map_on_huge_pages(mapped), Release{mapped}};
   } else {

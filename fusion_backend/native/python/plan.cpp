@@ -81,8 +81,10 @@ Pool<Inputs>& inputs_pool = *new Pool<Inputs>;
 BorrowedInputs::BorrowedInputs() : Loan(inputs_pool) {}
 
 Plan::Plan(nb::handle steps, nb::handle inputs, nb::handle outputs, nb::handle constants,
-           nb::handle temporaries, nb::pointer_and_handle<Arenas> arenas)
-    : arenas_owner_(nb::borrow(arenas.h)), arenas_(arenas.p) {
+           nb::handle temporaries, nb::pointer_and_handle<Arenas> arenas, Index guard_bytes)
+    : guard_bytes_(guard_bytes), arenas_owner_(nb::borrow(arenas.h)), arenas_(arenas.p) {
+  require(guard_bytes >= 0 && guard_bytes <= kMaxCount && guard_bytes % kCacheLine == 0,
+          "guard bytes come in whole cache lines");
   Rooms rooms;
   inputs_ = declare_ports(rooms, inputs, false);
   outputs_ = declare_ports(rooms, outputs, true);
@@ -95,20 +97,24 @@ Plan::Plan(nb::handle steps, nb::handle inputs, nb::handle outputs, nb::handle c
             {buffer->len, !buffer->readonly, reinterpret_cast<uintptr_t>(buffer.data())});
     fixed_slots_[slot] = buffer.data();
   }
-  for (const auto& [slot, place] : read<std::map<int, std::pair<Index, Index>>>(temporaries)) {
+  const Places places = read<Places>(temporaries);
+  for (const auto& [slot, place] : places) {
     const auto [offset, bytes] = place;
-    require(offset >= 0 && offset <= kMaxCount && bytes >= 0 && bytes <= kMaxCount,
+    require(offset >= guard_bytes && offset <= kMaxCount && bytes >= 0 && bytes <= kMaxCount,
             "a temporary's offset or size is negative or too large");
     declare(rooms, slot, {bytes, true, static_cast<uintptr_t>(offset)});
     temporaries_.emplace_back(slot, offset);
     scratch_offset_ = std::max(scratch_offset_, round_up(offset + bytes, kCacheLine));
   }
+  scratch_offset_ += 2 * guard_bytes;
   arena_bytes_ = scratch_offset_;
   for (const SharedStep& shared : read<std::vector<SharedStep>>(steps)) {
     steps_.push_back(shared.step);
     check_windows(rooms, steps_.size() - 1);
     arena_bytes_ = std::max(arena_bytes_, scratch_offset_ + shared.step->scratch_bytes());
+    if (guard_bytes > 0) guarded_.push_back(regions_of(*shared.step, places));
   }
+  arena_bytes_ += guard_bytes;
 }
 
 void Plan::declare(Rooms& rooms, int slot, Room room) {
@@ -146,6 +152,19 @@ void Plan::check_windows(const Rooms& rooms, size_t step) const {
   };
   for (const Operand& window : steps_[step]->read_windows()) check(window, false);
   for (const Operand& window : steps_[step]->written_windows()) check(window, true);
+}
+
+std::vector<Region> Plan::regions_of(const Step& step, const Places& places) const {
+  std::vector<Region> regions{{"its scratch", scratch_offset_, step.scratch_bytes()}};
+  for (const auto* windows : {&step.read_windows(), &step.written_windows()}) {
+    for (const Operand& window : *windows) {
+      if (const auto found = places.find(window.slot); found != places.end()) {
+        const auto [offset, bytes] = found->second;
+        regions.push_back({"slot " + std::to_string(window.slot), offset, bytes});
+      }
+    }
+  }
+  return regions;
 }
 
 void Plan::read_matching(Inputs& inputs, nb::handle tensors) const {
@@ -192,6 +211,14 @@ void Plan::place_inputs(const Inputs& inputs, std::byte** slots, std::byte* spar
   }
 }
 
+void Plan::run_step(size_t step, std::byte* arena, CallState& call) const {
+  const Frame frame{call.slots.data(), arena + scratch_offset_, call.steps[step].get()};
+  if (guard_bytes_ == 0) return steps_[step]->run(frame);
+  const Guards guards(arena, arena_bytes_, guarded_[step], guard_bytes_);
+  steps_[step]->run(frame);
+  guards.check(steps_[step]->kernel());
+}
+
 nb::list Plan::run(const Inputs& inputs, bool as_torch, double* seconds) {
   const Pool<CallState>::Loan call(calls_);
   prepare(*call);
@@ -222,7 +249,7 @@ nb::list Plan::run(const Inputs& inputs, bool as_torch, double* seconds) {
     place_inputs(inputs, slots, arena->data() + arena_bytes_);
     for (; step < steps_.size(); ++step) {
       const double start = seconds ? now() : 0;
-      steps_[step]->run({slots, arena->data() + scratch_offset_, call->steps[step].get()});
+      run_step(step, arena->data(), *call);
       if (seconds) seconds[step] = now() - start;
     }
   } catch (...) {
@@ -256,6 +283,7 @@ void bind_plan(nb::module_& module) {
   id_error = PyErr_NewException("fusion_backend.native._core.IdError", PyExc_IndexError, nullptr);
   if (!id_error) nb::raise_python_error();
   module.attr("IdError") = id_error;
+  module.attr("SANITIZED") = kSanitized;
 
   nb::class_<Arenas>(module, "Arenas").def(nb::init<>()).def_prop_ro("nbytes", bytes_in);
 
@@ -264,9 +292,9 @@ void bind_plan(nb::module_& module) {
                                       {0, nullptr}};
   nb::class_<Plan>(module, "Plan", nb::type_slots(slots), nb::is_weak_referenceable())
       .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, nb::handle,
-                    nb::pointer_and_handle<Arenas>>(),
+                    nb::pointer_and_handle<Arenas>, Index>(),
            nb::arg("steps"), nb::arg("inputs"), nb::arg("outputs"), nb::arg("constants"),
-           nb::arg("temporaries"), nb::arg("arenas"))
+           nb::arg("temporaries"), nb::arg("arenas"), nb::arg("guard_bytes") = 0)
       .def_rw("notes", &Plan::notes, nb::for_setter(nb::arg("notes").none()))
       .def(
           "run",

@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "core/guards.h"
 #include "core/memory.h"
 #include "python/bindings.h"
 #include "python/tensors.h"
@@ -21,7 +22,7 @@ class BorrowedInputs : public Pool<Inputs>::Loan {
 class Plan {
  public:
   Plan(nb::handle steps, nb::handle inputs, nb::handle outputs, nb::handle constants,
-       nb::handle temporaries, nb::pointer_and_handle<Arenas> arenas);
+       nb::handle temporaries, nb::pointer_and_handle<Arenas> arenas, Index guard_bytes);
   Plan(const Plan&) = delete;
 
   // That of the inputs which it takes.
@@ -53,10 +54,13 @@ class Plan {
     uintptr_t alignment;
   };
   using Rooms = std::map<int, Room>;
+  using Places = std::map<int, std::pair<Index, Index>>;  // each temporary's offset and bytes
 
   void declare(Rooms& rooms, int slot, Room room);
   std::vector<Port> declare_ports(Rooms& rooms, nb::handle ports, bool writable);
   void check_windows(const Rooms& rooms, size_t step) const;
+  std::vector<Region> regions_of(const Step& step, const Places& places) const;
+  void run_step(size_t step, std::byte* arena, CallState& call) const;
   void prepare(CallState& call) const;
   void place_inputs(const Inputs& inputs, std::byte** slots, std::byte* spare) const;
   [[noreturn]] void raise_id_error(const BadId& bad, size_t step) const;
@@ -69,6 +73,8 @@ class Plan {
   std::vector<std::pair<int, Index>> temporaries_;  // slot and offset
   // An arena holds the temporaries, the steps' scratch, then copies of inputs that need one.
   Index scratch_offset_ = 0, arena_bytes_ = 0;
+  const Index guard_bytes_;
+  std::vector<std::vector<Region>> guarded_;  // by step, if there are guard bytes
   Dims signature_;
   nb::object arenas_owner_;
   Arenas* arenas_;
