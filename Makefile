@@ -1,43 +1,53 @@
 # Each target sets up what it needs in .venv. Pass arguments as in: make bench ARGS="--rows dlrm-*"
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BIN := $(abspath $(VENV))/bin
+# Most modules of these packages are never imported, so each is compiled when it first is.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find fusion_backend -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
+BUILT := $(VENV)/.built
+DEV := $(VENV)/.with-dev
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all lint sanitize matrix bench clean
 .DELETE_ON_ERROR:
 
-demo: $(VENV)/.built
+demo: $(VENV)/.with-core $(BUILT)
 	$(BIN)/fusion-backend demo $(ARGS)
 
-test: $(VENV)/.built $(VENV)/.extra-dev
-	$(BIN)/python -m pytest $(ARGS)
+test: $(DEV) $(BUILT)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
-test-all: $(VENV)/.built $(VENV)/.extra-dev
-	$(BIN)/python -m pytest -m "" $(ARGS)
+test-all: $(DEV) $(BUILT)
+	$(BIN)/python -m pytest $(PARALLEL) -m "" $(ARGS)
 
-lint: $(VENV)/.built $(VENV)/.extra-dev
+# It needs no extension, and so runs while that is compiled.
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=patterns $(BIN)/lint-imports
 
-bench: $(VENV)/.built $(VENV)/.extra-bench
+sanitize matrix: $(DEV) $(BUILT)
+	PATH="$(BIN):$$PATH" .ci/$@ $(PARALLEL) $(ARGS)
+
+bench: $(VENV)/.with-bench $(BUILT)
 	$(BIN)/python -m bench $(ARGS)
 
 clean:
-	rm -rf build *.egg-info patterns/*.egg-info fusion_backend/native/*.so $(VENV)/.built
+	rm -rf build *.egg-info patterns/*.egg-info fusion_backend/native/*.so $(BUILT)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.built: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/python
-	$(INSTALL) --editable .
+# The project and its requirements are installed apart, so that `make -j` does both at once.
+$(BUILT): pyproject.toml setup.py $(NATIVE) | $(BIN)/python
+	$(INSTALL) --no-deps --editable .
 	touch $@
 
-# Only the extra's own requirements: installing ".[extra]" would compile the extension again.
-$(VENV)/.extra-%: pyproject.toml constraints.txt | $(VENV)/.built
-	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@
-	$(INSTALL) --requirement $@
+$(VENV)/.with-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python .ci/requirements.py $(filter-out core,$(subst -, ,$*)) > $@.txt
+	$(INSTALL) --requirement $@.txt
+	touch $@
