@@ -90,6 +90,7 @@ class FusedModel:
             self._program.kernels(),
             list(self._machine.notes),
             safe_accumulation=self._machine.options.safe_accumulation,
+            trade_off=list(self._symbol._trade_off),
         )
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:

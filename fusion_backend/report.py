@@ -56,6 +56,23 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """A mix of int8 and float32 that `tune_accuracy` scored. `loss` is relative to float32."""
+
+    float32_nodes: tuple[str, ...]  # those that it took back from int8
+    int8_share: float  # of the layers' multiplications
+    score: float
+    loss: float
+    chosen: bool
+
+    def __str__(self) -> str:
+        text = f"{self.int8_share:4.0%} in int8: score {self.score:.5g}, loss {self.loss:.2%}"
+        if self.chosen:
+            return f"{text}, chosen; back in float32: {', '.join(self.float32_nodes) or 'nothing'}"
+        return f"{text}, with {len(self.float32_nodes)} back in float32"
+
+
+@dataclass(frozen=True)
 class Report:
     backends: list[str]
     fused: list[Fused]
@@ -64,11 +81,13 @@ class Report:
     kernels: list[Kernel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     safe_accumulation: bool = False
+    trade_off: list[Trial] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report in types that JSON has."""
         fused = [{**asdict(entry), "replaced": list(entry.replaced)} for entry in self.fused]
-        return {**asdict(self), "fused": fused}
+        trials = [{**asdict(x), "float32_nodes": list(x.float32_nodes)} for x in self.trade_off]
+        return {**asdict(self), "fused": fused, "trade_off": trials}
 
     def __str__(self) -> str:
         lines = [f"Backend: {', '.join(self.backends) or 'none yet'}"]
@@ -79,6 +98,7 @@ class Report:
             "Declined": self.declined,
             "In torch": self.torch_ops,
             "Kernels": self.kernels,
+            "Accuracy trade-off": self.trade_off,
             "Notes": self.notes,
         }
         for title, entries in sections.items():

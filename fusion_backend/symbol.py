@@ -9,7 +9,7 @@ from fusion_backend import config, onednn
 from fusion_backend.calling.interface import Interface
 from fusion_backend.graph import Graph, Node
 from fusion_backend.model import FusedModel
-from fusion_backend.report import Declined, Report, fused_nodes
+from fusion_backend.report import Declined, Report, Trial, fused_nodes
 from fusion_backend.runtime.program import list_torch_ops
 from fusion_backend.subgraph.backends import roll_back, run_backends
 from fusion_backend.subgraph.registry import NONE
@@ -24,6 +24,7 @@ class Symbol:
     _backends: tuple[str, ...] = ()
     _declined: tuple[Declined, ...] = ()
     _safe_accumulation: bool | None = None  # None until an argument or a variable gives it
+    _trade_off: tuple[Trial, ...] = ()
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -66,6 +67,7 @@ class Symbol:
             list(self._declined),
             torch_ops,
             safe_accumulation=safe,
+            trade_off=list(self._trade_off),
         )
 
     def _keeping(self, options: Mapping[str, Any]) -> Self:

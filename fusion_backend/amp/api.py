@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_backend.amp.conversion import Conversion
 from fusion_backend.amp.exemptions import all_nodes, excluded_names, id_carriers
 from fusion_backend.amp.lists import low_dtype
 from fusion_backend.amp.policy import Policy, Rule, string_list
+from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.ops import OPS
@@ -55,22 +56,29 @@ def convert_symbol(
     conversion = Conversion(dtype, policy, exempt)
     converted, interface = conversion.run(graph, graph.inputs, results), sym._interface
     if cast_params_offline:
-        only_low = {
-            x for x, read in conversion.wanted.items() if read == {dtype} and x.dtype != dtype
-        }
-        inputs = [x.replace(dtype=dtype) if x in parameters & only_low else x for x in graph.inputs]
-        stored = [x for x in only_low if x.is_constant]
+        inputs, stored = _cast_offline(graph, conversion.wanted, parameters, dtype)
         converted = Conversion(dtype, policy, exempt, stored).run(graph, inputs, results)
-        specs = tuple(
-            dataclasses.replace(spec, dtype=x.dtype, also=spec.dtype)
-            if x.dtype != spec.dtype
-            else spec
-            for spec, x in zip(interface.limits.inputs, inputs, strict=False)
-        )
-        interface = dataclasses.replace(
-            interface, limits=dataclasses.replace(interface.limits, inputs=specs)
-        )
+        interface = _taking(interface, inputs)
     return dataclasses.replace(sym, _graph=_name_casts(converted), _interface=interface)
+
+
+def _cast_offline(
+    graph: Graph, wanted: Mapping[Node, set[str]], parameters: set[Node], dtype: str
+) -> tuple[list[Node], list[Node]]:
+    """The graph's new inputs and the constants to store low: those only ever read in `dtype`."""
+    only_low = {x for x, read in wanted.items() if read == {dtype} and x.dtype != dtype}
+    inputs = [x.replace(dtype=dtype) if x in parameters & only_low else x for x in graph.inputs]
+    return inputs, [x for x in only_low if x.is_constant]
+
+
+def _taking(interface: Interface, inputs: Sequence[Node]) -> Interface:
+    """An input that has changed its dtype may still be passed in the old one."""
+    specs = tuple(
+        dataclasses.replace(spec, dtype=x.dtype, also=spec.dtype) if x.dtype != spec.dtype else spec
+        for spec, x in zip(interface.limits.inputs, inputs, strict=False)
+    )
+    limits = dataclasses.replace(interface.limits, inputs=specs)
+    return dataclasses.replace(interface, limits=limits)
 
 
 def _parameter_inputs(sym: Symbol, data_names: Sequence[str] | None) -> set[Node]:

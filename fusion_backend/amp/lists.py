@@ -9,7 +9,7 @@ _LOW = "linear conv conv_transpose matmul attention"
 # They sum many terms, or turn a small error into a large one.
 _FP32 = """sum mean norm cumsum softmax log_softmax layer_norm rms_norm group_norm
 exp log log1p pow reciprocal rsqrt softplus sin cos floor ceil round
-floor_divide trunc_divide remainder"""
+floor_divide trunc_divide remainder quantize dequantize dequantize_rows round_rows"""
 
 _WIDEST = "add sub mul div maximum minimum where eq ne lt le gt ge concat stack"
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 from fusion_backend.frontend.arrays import to_array, to_tensor, torch_dtype
 from fusion_backend.graph import Array, Dim, Graph, Node, dims, dtypes
 from fusion_backend.graph.accumulation import WIDE
+from fusion_backend.graph.ops import LEAST_PEAK
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,16 @@ def _attention(
     return weights @ value
 
 
+def _quantize(shape: Any, dtype: torch.dtype, x: Tensor, scale: float, zero_point: int) -> Tensor:
+    limits = torch.iinfo(dtype)
+    return ((x * (1 / scale)).round() + zero_point).clamp(limits.min, limits.max).to(dtype)
+
+
+def _round_rows(x: Tensor) -> Tensor:
+    peak = x.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
+    return (x * torch.div(127, peak)).round() * (peak / 127)
+
+
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, axes, keepdim: function(x, axes, keepdim)
 
@@ -205,6 +216,7 @@ _READ_MEMORY = {"aten.as_strided.default", "aten.view.dtype", "aten.view_as_comp
 _BY_TYPE: Mapping[str, Callable[..., Any]] = {
     "cast": lambda shape, dtype, x: x.to(dtype),
     "amp_cast": lambda shape, dtype, x: x.to(dtype),
+    "quantize": _quantize,
     "reshape": lambda shape, dtype, x: x.reshape(shape),
     "expand": lambda shape, dtype, x: x.expand(shape),
     "full": lambda shape, dtype, value: torch.full(shape, value, dtype=dtype),
@@ -265,4 +277,7 @@ _OPS: Mapping[str, Callable[..., Any]] = {
         x, groups, weight, bias, eps
     ),
     "attention": _attention,
+    "dequantize": lambda q, scale, zero_point: (q.float() - zero_point) * scale,
+    "dequantize_rows": lambda q, scales: q * scales.reshape(-1, *[1] * (q.dim() - 1)),
+    "round_rows": _round_rows,
 }

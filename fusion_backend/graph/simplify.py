@@ -103,6 +103,8 @@ def _is_static_tensor(node: Node) -> bool:
 
 def _can_fold(node: Node) -> bool:
     """Whether the node is a constant if its inputs are."""
+    if node.op == "dequantize_rows":  # it is there to keep the constant small
+        return False
     if node.attrs.get("impure") or not _is_static_tensor(node) or any(dims_in(node.attrs)):
         return False
     return _elements(node) - sum(map(_elements, node.inputs)) <= _MAX_FOLD_GROWTH

@@ -11,6 +11,7 @@ from fusion_backend.runtime.low_precision import choose_precisions
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.rewrites.accumulation import hides_a_reduction, widen_accumulators
 from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
+from fusion_backend.runtime.rewrites.int8 import emulate_int8
 from fusion_backend.runtime.rewrites.precision import write_out_roundings
 from fusion_backend.runtime.rewrites.siblings import merge_sibling_layers
 from fusion_backend.runtime.rewrites.tables import fold_tables
@@ -30,6 +31,7 @@ def prepare(graph: Graph, machine: Machine | None, *, native: bool, safe: bool) 
 
     if native:
         graph = fold_amp_casts(inline(graph, body, rename=True))
+    graph = emulate_int8(graph)
     if safe:
         graph = widen_accumulators(graph)
     if not native:
