@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench import machine, rows
 from bench.engines import ENGINES, NO_TELEMETRY
-from bench.inputs import SENTENCE_FILE
+from bench.inputs import IMAGE_FOLDER, SENTENCE_FILE
 from bench.race import Settings, race
 from bench.results import OURS, Results
 from bench.table import MODES, duration, markdown
@@ -32,7 +32,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=1.2, help="timed for each engine and row (1.2)")
     add("--rounds", type=int, default=8, help="turns into which that time is cut (8)")
     add("--jobs", type=int, default=1, help="engines prepared at once; over 1, no ready times")
-    add("--data", type=absolute, help=f"a folder with {SENTENCE_FILE}, for the replay")
+    add(
+        "--data",
+        type=absolute,
+        help=f"a folder with {SENTENCE_FILE} and {IMAGE_FOLDER}/: real inputs",
+    )
     add("--cache", type=absolute, help="keeps exports, compiled code, tuning and logs")
     add("--onednn", type=absolute, help="another libdnnl.so.3, for this backend alone")
     add("--preload", type=absolute, help="a library that --onednn needs, such as libstdc++.so.6")

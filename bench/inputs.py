@@ -13,6 +13,9 @@ from bench.models import DENSE_COLUMNS
 Arguments = tuple[Any, ...]
 
 SENTENCE_FILE = Path("sst2/dev.tsv")
+IMAGE_FOLDER = Path("images")
+IMAGENET_MEAN, IMAGENET_DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+PADDING = 3
 REPLAY_BATCHES = 48
 REPLAY_LARGEST_BATCH = 64
 
@@ -41,7 +44,7 @@ def named_columns(rng: Generator, batch: int, table_rows: Sequence[int]) -> Argu
 def tokens(rng: Generator, batch: int, length: int, vocabulary: int = 30522) -> Arguments:
     # Some padding, or a tracer would record the shortcut that models take for a full mask.
     mask = np.ones((batch, length), dtype=np.int64)
-    mask[:, -3:] = 0
+    mask[:, -PADDING:] = 0
     return rng.integers(vocabulary, size=(batch, length)), mask
 
 
@@ -65,3 +68,25 @@ def sentence_batches(data: Path, tokenizer_name: str) -> list[Arguments]:
         encoded = tokenizer(texts, padding=True, truncation=True, return_tensors="np")
         batches.append((encoded["input_ids"], encoded["attention_mask"]))
     return batches
+
+
+def passages(data: Path, count: int, length: int, tokenizer_name: str) -> Arguments:
+    """Real text, cut into rows of one length with the padding that `tokens` has."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    texts = [" ".join(group) for group in np.array_split(read_sentences(data), count)]
+    encoded = tokenizer(texts, truncation=True, max_length=length - PADDING)
+    padded = tokenizer.pad(encoded, padding="max_length", max_length=length, return_tensors="np")
+    return padded["input_ids"], padded["attention_mask"]
+
+
+def photographs(data: Path, count: int) -> Arguments:
+    """The first of a folder of 224 x 224 pictures, normalised as ImageNet's models expect."""
+    from PIL import Image
+
+    paths = sorted((data / IMAGE_FOLDER).glob("*.jpg"))[:count]
+    if len(paths) < count:
+        raise ValueError(f"{data / IMAGE_FOLDER} has {len(paths)} .jpg files; {count} are needed")
+    pixels = np.stack([Image.open(path).convert("RGB") for path in paths]) / np.float32(255)
+    return (((pixels - IMAGENET_MEAN) / IMAGENET_DEVIATION).transpose(0, 3, 1, 2).copy(),)

@@ -12,7 +12,15 @@ from typing import Any
 
 import torch
 
-PACKAGES = ("fusion-backend", "onednn-cpu-gomp", "torch", "onnxruntime", "openvino", "transformers")
+PACKAGES = (
+    "fusion-backend",
+    "onednn-cpu-gomp",
+    "torch",
+    "onnxruntime",
+    "openvino",
+    "nncf",
+    "transformers",
+)
 
 
 def cores() -> int:

@@ -22,6 +22,7 @@ from bench.rows import ROWS, Row
 
 TOLERANCE = 1e-4
 LOW_TOLERANCE = 0.1  # for 16-bit engines; bench.accuracy measures what their rounding costs
+INT8_DEVIATION = 0.5  # Up to here an int8 engine is ranked, with its error beside its time.
 PATIENCE_SECONDS = 900
 
 
@@ -119,6 +120,8 @@ def race_row(
     row: Row, engines: Sequence[str], contestants: Mapping[str, Contestant], settings: Settings
 ) -> RowResult:
     replay = row.replay(settings.data) if row.replay and settings.data else []
+    quantized = [engine for engine in engines if engine.endswith("int8")]
+    calibration, scored = row.samples(settings.data) if quantized else ([], [])
     measured = {engine: Measurement() for engine in engines}
     rounds: dict[str, list[tuple[list[float], float]]] = {engine: [] for engine in engines}
 
@@ -134,14 +137,15 @@ def race_row(
 
     def prepare(engine: str) -> None:
         with recording_failure(engine):
-            measured[engine] = contestants[engine].ask("prepare", row.name, replay)
+            batches = calibration if engine in quantized else []
+            measured[engine] = contestants[engine].ask("prepare", row.name, replay, batches)
             if settings.jobs > 1:
                 measured[engine].ready = measured[engine].ready_after_export = None
 
     oracle = contestants["eager"]
     try:
         oracle.ask("prepare", row.name, replay)
-        expected, flops = oracle.ask("outputs"), None if replay else oracle.ask("flops")
+        expected, flops = oracle.ask("outputs", scored), None if replay else oracle.ask("flops")
     except EngineError as error:
         unjudged = {engine: Measurement(error.status, f"eager: {error}") for engine in engines}
         return RowResult(row.name, settings.mode, bool(replay), row.tenth, None, unjudged)
@@ -163,8 +167,12 @@ def race_row(
         with recording_failure(engine):
             summarise(measured[engine], rounds[engine])
             measured[engine].peak_mb = contestants[engine].ask("peak_mb")
-            error = relative_error(contestants[engine].ask("outputs"), expected)
-            judge(measured[engine], error, LOW_TOLERANCE if engine.endswith("f16") else TOLERANCE)
+            actual = contestants[engine].ask("outputs", scored)
+            if engine in quantized:
+                score(measured[engine], actual, expected)
+            else:
+                tolerance = LOW_TOLERANCE if engine.endswith("f16") else TOLERANCE
+                judge(measured[engine], relative_error(actual, expected), tolerance)
     return RowResult(row.name, settings.mode, bool(replay), row.tenth, flops, measured)
 
 
@@ -181,6 +189,21 @@ def judge(measured: Measurement, error: float, tolerance: float = TOLERANCE) -> 
     if error > tolerance:
         measured.status = "wrong"
         measured.detail = f"differs from eager by {error:.1e} of its largest value"
+
+
+def score(
+    measured: Measurement, actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]
+) -> None:
+    """Record how far an int8 engine's answers are from eager's."""
+    ours, eager = np.concatenate(actual), np.concatenate(expected)
+    deviation = np.linalg.norm(ours - eager) / np.linalg.norm(eager)
+    if not deviation <= INT8_DEVIATION:
+        measured.status = "wrong"
+        measured.detail = f"differs from eager by {deviation:.0%} of the norm of its outputs"
+        return
+    measured.deviation = float(deviation)
+    if eager.ndim == 2 and eager.shape[1] > 1:
+        measured.agreement = float(np.mean(ours.argmax(1) == eager.argmax(1)))
 
 
 def race(

@@ -5,8 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-OURS = ("fusion", "fusion-tuned", "fusion-compile", "fusion-bf16", "fusion-f16")
+OURS = ("fusion", "fusion-tuned", "fusion-compile", "fusion-bf16", "fusion-f16", "fusion-int8")
 PEERS = ("inductor", "torchscript", "onnxruntime", "openvino")
+INT8_PEERS = ("onnxruntime-int8", "onnxruntime-dynamic-int8", "openvino-int8", "openvino-bf16-int8")
+RIVALS = {"fusion-bf16": ("inductor-bf16", "openvino-bf16"), "fusion-int8": INT8_PEERS}
+"""The peers of those of our engines that do not race in float32."""
 
 
 @dataclass
@@ -17,6 +20,10 @@ class Measurement:
     detail: str = ""
     error: float | None = None
     """The largest difference from eager, as a share of eager's largest value."""
+    deviation: float | None = None
+    """For int8: the norm of the differences from eager, over the norm of its outputs."""
+    agreement: float | None = None
+    """For int8 and a classifier: the share of samples whose top class is eager's."""
     calls: int = 0
     median: float | None = None
     p99: float | None = None

@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from numpy.random import Generator
 from torch import nn
 
 from bench import inputs, models
 from bench.inputs import Arguments
-from bench.results import PEERS
+from bench.results import INT8_PEERS, PEERS
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
@@ -21,6 +22,7 @@ SMALL_TABLES = [1000] * 26
 MILLION_ROW_TABLES = [1_000_000] * 3 + [1000] * 23
 RECHUB_TABLES = [10_000] * 26
 DLRM_TABLES = [100_000] * 26
+SAMPLE_SEED = 1000  # apart from those of the example, the check and the rounds
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Workload:
 
     build: Callable[[], nn.Module]
     draw: Callable[..., Arguments]
+    samples: int = 1024
+    """The rows that int8 needs: one half calibrates, and the other is scored."""
+    read: Callable[..., Arguments] | None = None
+    """Gives real rows in place of drawn ones, from a folder and the sizes."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,18 @@ class Row:
     def draw(self, rng: Generator) -> Arguments:
         return WORKLOADS[self.workload].draw(rng, *self.sizes)
 
+    def samples(self, data: Path | None) -> tuple[list[Arguments], list[Arguments]]:
+        """Calls at this row's shape: those that calibrate, and others to score."""
+        workload, (batch, *others) = WORKLOADS[self.workload], self.sizes
+        count = max(workload.samples // batch, 2)
+        if data and workload.read:
+            arrays = workload.read(data, count * batch, *others)
+            calls = list(zip(*(np.split(array, count) for array in arrays), strict=True))
+        else:
+            rng = np.random.default_rng(SAMPLE_SEED)
+            calls = [self.draw(rng) for _ in range(count)]
+        return calls[::2], calls[1::2]
+
 
 def wide_and_deep(table_rows: list[int]) -> Workload:
     return Workload(
@@ -63,11 +81,14 @@ def rechub(architecture: str) -> Workload:
 
 
 def text(name: str, task: str = "", **options: str) -> Workload:
-    return Workload(partial(models.pretrained, name, task, **options), inputs.tokens)
+    build = partial(models.pretrained, name, task, **options)
+    return Workload(build, inputs.tokens, 96, partial(inputs.passages, tokenizer_name=name))
 
 
 def vision(build: Callable[[], nn.Module]) -> Workload:
-    return Workload(build, lambda rng, batch: inputs.normal(rng, (batch, 3, 224, 224)))
+    return Workload(
+        build, lambda rng, batch: inputs.normal(rng, (batch, 3, 224, 224)), 240, inputs.photographs
+    )
 
 
 WORKLOADS = {
@@ -145,6 +166,17 @@ SETS: dict[str, tuple[list[Row], tuple[str, ...]]] = {
     "precision": (
         [Row("widedeep", (256,)), Row("minilm", (8, 128)), Row("resnet50", (1,))],
         ("fusion", "fusion-bf16", "fusion-f16", "inductor-bf16", "openvino-bf16"),
+    ),
+    "int8": (
+        [
+            *batches("widedeep", 1, 256),
+            *batches("deepfm", 512),
+            *batches("dlrm", 256),
+            Row("minilm", (1, 32)),
+            Row("minilm", (8, 128)),
+            *batches("resnet50", 1, 8),
+        ],
+        ("fusion", "fusion-int8", *INT8_PEERS),
     ),
     "compile": (
         [*batches("widedeep", 1, 256), Row("minilm", (1, 32)), Row("minilm", (8, 128))],

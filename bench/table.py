@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from bench.results import OURS, PEERS, Measurement, Results, RowResult
+from bench.results import OURS, PEERS, RIVALS, Measurement, Results, RowResult
 
 MODES = {
     "all": "one caller on all threads",
@@ -38,23 +38,32 @@ def grid(title: str, header: Sequence[str], lines: Iterable[Sequence[str]]) -> s
     )
 
 
+def accuracy(measured: Measurement) -> str:
+    if measured.deviation is None:
+        return ""
+    agreement = "" if measured.agreement is None else f", top-1 {measured.agreement:.1%}"
+    return f" (error {measured.deviation:.1%}{agreement})"
+
+
 def latency(rows: Sequence[RowResult], engines: Sequence[str]) -> str:
     def cell(row: RowResult, engine: str, statistic: str) -> str:
         status = row.engines[engine].status if engine in row.engines else ""
-        return duration(row.time(engine, statistic)) or status
+        time = duration(row.time(engine, statistic))
+        return time + accuracy(row.engines[engine]) if time else status
 
-    rivals = {"best peer": PEERS, "eager": ("eager",)}
-    ratios = [(rival, ours) for rival in rivals for ours in OURS]
+    ratios = [("best peer", RIVALS.get(ours, PEERS), ours) for ours in OURS]
+    ratios += [("eager", ("eager",), ours) for ours in OURS]
+    ratios += [("fusion", ("fusion",), ours) for ours in RIVALS]
     return grid(
         "Median time of a call",
-        ["Row", *engines, *(f"{rival} / {ours}" for rival, ours in ratios)],
+        ["Row", *engines, *(f"{rival} / {ours}" for rival, _, ours in ratios)],
         [
             [
                 label,
                 *(cell(row, engine, statistic) for engine in engines),
                 *(
-                    ratio(row.fastest(rivals[rival], statistic), row.time(ours, statistic))
-                    for rival, ours in ratios
+                    ratio(row.fastest(rivals, statistic), row.time(ours, statistic))
+                    for _, rivals, ours in ratios
                 ),
             ]
             for row in rows

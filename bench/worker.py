@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -56,13 +56,17 @@ class Worker:
         self.runner = Runner([])
         self.baseline_mb = machine.resident_mb()
 
-    def prepare(self, row_name: str, replay: list[Arguments]) -> Measurement:
+    def prepare(
+        self, row_name: str, replay: list[Arguments], calibration: Sequence[Arguments] = ()
+    ) -> Measurement:
         self.row, self.replay = ROWS[row_name], replay
         rng = np.random.default_rng(EXAMPLE_SEED)
         example = self.row.draw(rng)
-        task = Task(self.model, example, bool(replay), self.threads, self.callers, self.cache)
+        task = Task(
+            self.model, example, bool(replay), self.threads, self.callers, self.cache, calibration
+        )
         # An ONNX file serves any number of threads; compiled code and tuning do not.
-        threads = "any" if self.engine == "onnxruntime" else self.threads
+        threads = "any" if self.engine.startswith("onnxruntime") else self.threads
         seen = task.file(f".{self.engine}.{threads}")
         reused = self.runner.reusable
         measured = Measurement(start="reused" if reused else "warm" if seen.exists() else "cold")
@@ -80,7 +84,7 @@ class Worker:
         self._run(warm_up)
         end = time.perf_counter()
 
-        if self.engine in USE_THE_CACHE:
+        if self.engine.startswith(USE_THE_CACHE):
             seen.touch()
         measured.ready, measured.torch_ops = end - start, self.runner.torch_ops
         if self.runner.export_end and not reused:
@@ -117,10 +121,10 @@ class Worker:
             self.call_seconds = float(np.median(times))
         return times, elapsed
 
-    def outputs(self) -> list[NDArray[Any]]:
+    def outputs(self, scored: Sequence[Arguments] = ()) -> list[NDArray[Any]]:
         """Answers to the same inputs in every process, none of which was the example."""
         rng = np.random.default_rng(CHECK_SEED)
-        pool = self.replay[::16] or [self.row.draw(rng) for _ in range(2)]
+        pool = scored or self.replay[::16] or [self.row.draw(rng) for _ in range(2)]
         call, adapt = self.runner.calls[0], self.runner.adapt
         return [np.asarray(call(*adapt(arguments))).copy() for arguments in pool]
 

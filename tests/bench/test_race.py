@@ -5,7 +5,7 @@ import torch
 from bench import __main__ as command
 from bench import chart, inputs, rows, table
 from bench.engines import as_tensors
-from bench.race import Contestant, EngineError, Settings, judge, relative_error
+from bench.race import Contestant, EngineError, Settings, judge, relative_error, score
 from bench.results import Measurement, Results, RowResult
 
 
@@ -57,6 +57,30 @@ def test_every_output_is_judged_against_eager(second, status):
     expected, measured = np.array([1.0, 2.0]), Measurement()
     judge(measured, relative_error([expected, np.array(second)], [expected, expected]))
     assert measured.status == status
+
+
+def test_an_int8_engine_is_ranked_against_int8_peers_with_its_accuracy(results):
+    expected = [np.array([[3.0, 0.0], [0.0, 0.0]]), np.array([[0.0, 4.0], [0.0, 0.0]])]
+    engines = results.rows[0].engines
+    for name, median, change in [
+        ("fusion-int8", 2e-5, 0.5),
+        ("openvino-int8", 3e-5, 0.0),
+        ("onnxruntime-int8", 1e-6, 5.0),
+        ("onnxruntime-dynamic-int8", 1e-6, np.nan),
+    ]:
+        engines[name] = Measurement(median=median, peak_mb=1, ready_peak_mb=1)
+        score(engines[name], [expected[0] + [[0, 0], [0, change]], expected[1]], expected)
+    row = cells(table.markdown(results), "Median time")
+    assert row["fusion-int8"] == "20.0 µs (error 10.0%, top-1 75.0%)"
+    assert (row["best peer / fusion-int8"], row["fusion / fusion-int8"]) == ("1.50", "5.00")
+    assert row["onnxruntime-int8"] == row["onnxruntime-dynamic-int8"] == "wrong"
+
+
+def test_no_sample_both_calibrates_and_is_scored():
+    halves = rows.ROWS["widedeep-256"].samples(None)
+    calibrating, scored = ({row.tobytes() for (x,) in half for row in x} for half in halves)
+    assert len(calibrating) == len(scored) == 512
+    assert not calibrating & scored
 
 
 def test_rows_are_selected_by_set_name_or_glob():
