@@ -8,6 +8,7 @@ import typer
 from rich.text import Text
 
 from fusion_backend.cli import info as machine_info
+from fusion_backend.cli.flags import Json
 from fusion_backend.cli.output import make_console
 from fusion_backend.config import SETTINGS
 from fusion_backend.errors import FusionError
@@ -36,9 +37,7 @@ def demo(
 
 
 @app.command()
-def info(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
-) -> None:
+def info(as_json: Json = False) -> None:
     """Show the oneDNN library, the ISA, the threads, the backends and the variables."""
     facts = machine_info.gather()
     if as_json:
@@ -48,10 +47,10 @@ def info(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0, with 1 for a `FusionError`, or with 2 for a mistake in the arguments."""
+    """Exits with 0, with 1 if the work fails, or with 2 for a mistake in the arguments."""
     try:
         app(arguments, prog_name="fusion-backend")
-    except FusionError as error:
+    except (FusionError, OSError) as error:
         message = Text.assemble(("error: ", "bold red"), str(error))
         make_console(stderr=True).print(message, soft_wrap=True)
         raise SystemExit(1) from None
