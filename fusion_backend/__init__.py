@@ -9,6 +9,7 @@ The names here, in `amp`, in `plugin` and in `testing` are public. All else may 
 
 from fusion_backend import amp, plugin, testing
 from fusion_backend.api import capture, get_backend_symbol, optimize
+from fusion_backend.artifact import load
 from fusion_backend.comparison import compare
 from fusion_backend.errors import (
     ArtifactError,
@@ -43,6 +44,7 @@ __all__ = [
     "compare",
     "get_backend_symbol",
     "list_backends",
+    "load",
     "optimize",
     "plugin",
     "register_backend",

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 import statistics
 import threading
 import time
@@ -17,6 +18,7 @@ from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import dtypes
+from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.report import Profile, Report, TimedStep, fused_nodes
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
 from fusion_backend.runtime.machine import Machine
@@ -43,6 +45,7 @@ class FusedModel:
         self._symbol, self._options = symbol, options
         self._interface = interface = symbol._interface
         self._machine = Machine(config.resolve(options))
+        self._machine.check_shapes = ShapeCheck(symbol._graph) if symbol._checksum else None
         self._program = Program(symbol._graph, self._machine, native=symbol._is_native)
         self._state = [array.copy() for array in (interface.state if state is None else state)]
         self._state_lock = threading.Lock()
@@ -114,6 +117,12 @@ class FusedModel:
                 for times in zip(*runs, strict=False)
             ]
         )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `load`, with no machine and no pickle in it. Writing is atomic."""
+        from fusion_backend.artifact import save
+
+        save(self, path)
 
     def as_module(self) -> "torch.nn.Module":
         """A module to put in the original's place, with its signature and plain attributes."""

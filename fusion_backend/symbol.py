@@ -25,6 +25,7 @@ class Symbol:
     _declined: tuple[Declined, ...] = ()
     _safe_accumulation: bool | None = None  # None until an argument or a variable gives it
     _trade_off: tuple[Trial, ...] = ()
+    _checksum: str = ""  # of the file that it came from, whose shapes are then not taken on trust
 
     @property
     def nodes(self) -> Sequence[Node]:

@@ -4,6 +4,7 @@ An argument is described by a tree. Each part of it can `read` a value: check it
 tensors in it to a list, always in the same order.
 """
 
+import enum
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -121,9 +122,36 @@ class Fields:
 Argument: TypeAlias = Tensor | Frozen | Items | Entries | Fields
 
 
+@dataclass(frozen=True, repr=False)
+class Described:
+    """What a file keeps of a value that it cannot hold. Only `text` can tell it from its like."""
+
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, value: Any) -> "Described":
+        if isinstance(value, Described):
+            return value
+        kind = f"{type(value).__module__}.{type(value).__qualname__}"
+        is_named = isinstance(value, enum.Enum | np.dtype) or kind in _NAMED_BY_REPR
+        return cls(kind, repr(value) if is_named else "")
+
+    def __repr__(self) -> str:
+        return self.text or f"<a {self.kind}>"
+
+
+_NAMED_BY_REPR = {
+    *("torch.dtype", "torch.device", "torch.layout", "torch.memory_format"),
+    *("builtins.type", "builtins.ellipsis", "builtins.range", "builtins.slice"),
+}
+
+
 def same_value(given: Any, frozen: Any) -> bool:
     if given is frozen:
         return True
+    if isinstance(frozen, Described) and frozen.text:
+        return Described.of(given) == frozen
     if type(given) is not type(frozen) or is_tensor(given):
         return False
     if isinstance(given, float):

@@ -9,9 +9,33 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, TypeAlias
 
-_FUNCTIONS: dict[str, Any] = {
+_MAX_BITS = 4096
+
+
+# An expression may come from a file, and in Python 9**9**9 takes all the memory there is.
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and (abs(base).bit_length() - 1) * exponent > _MAX_BITS:
+        raise OverflowError("a power is too large for a size")
+    return base**exponent
+
+
+def _round(number: Any, digits: int | None = None) -> Any:
+    if digits is not None and abs(digits) > _MAX_BITS:
+        raise OverflowError("a size has too many digits")
+    return round(number, digits)
+
+
+class _BoundedPowers(ast.NodeTransformer):
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.op, ast.Pow):
+            return node
+        return ast.Call(ast.Name("pow", ast.Load()), [node.left, node.right], [])
+
+
+_FUNCTIONS: dict[str, Any] = {"pow": _power, "round": _round} | {
     function.__name__: function
-    for function in (abs, float, max, min, round, math.ceil, math.floor, math.sqrt, math.trunc)
+    for function in (abs, float, max, min, math.ceil, math.floor, math.sqrt, math.trunc)
 }
 _SYNTAX = (
     *(ast.Expression, ast.Name, ast.Load, ast.Constant, ast.Call, ast.IfExp),
@@ -27,11 +51,13 @@ def _compile(text: str) -> CodeType:
     for part in ast.walk(tree):
         if (
             not isinstance(part, _SYNTAX)
+            or isinstance(part, ast.LShift)
+            or (isinstance(part, ast.Name) and part.id.startswith("_"))
             or (isinstance(part, ast.Constant) and not isinstance(part.value, int | float))
             or (isinstance(part, ast.Call) and getattr(part.func, "id", "") not in _FUNCTIONS)
         ):
             raise ValueError(f"{text} is not arithmetic on sizes")
-    return compile(tree, "<size>", "eval")
+    return compile(ast.fix_missing_locations(_BoundedPowers().visit(tree)), "<size>", "eval")
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from fusion_backend import native, onednn
 from fusion_backend.config import Options
+from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.runtime.cpus import thread_count
 from fusion_backend.runtime.tuner import Tuner
 
@@ -31,6 +32,7 @@ class Machine:
             self.tuner = Tuner(self.library, self.threads, options.cache_dir)
         self.low_kernels: set[str] = set()  # the low dtypes that layers really compute in
         self.notes: list[str] = []  # for the report
+        self.check_shapes: ShapeCheck | None = None  # before each plan, of a graph from a file
         self._shared: dict[Hashable, Any] = {}
 
     def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:

@@ -11,6 +11,7 @@ from fusion_backend import native
 from fusion_backend.calling.tensors import dtype_name, plain
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import dims, dtypes
+from fusion_backend.graph.consistency import Inconsistent
 from fusion_backend.report import Kernel, TimedStep
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering import lower
@@ -69,6 +70,11 @@ class Segment:
         )
 
     def _make_plan(self, tensors: Sequence[Any], sizes: dict[str, int]) -> tuple[native.Plan, int]:
+        try:
+            if self._machine.check_shapes:
+                self._machine.check_shapes(sizes)
+        except Inconsistent as error:
+            raise InputError(f"the saved graph cannot run at the sizes {sizes}: {error}") from None
         builder = PlanBuilder(self._machine, self._schedule, sizes)
         for node, tensor in zip(self.inputs, tensors, strict=True):
             view = builder.add_input(node, dtype_name(tensor).replace("uint16", "bfloat16"))

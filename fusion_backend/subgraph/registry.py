@@ -61,6 +61,11 @@ def pattern_names() -> set[str]:
     return {known.name for backend in list_backends() for known in _backends[backend]}
 
 
+def find_pattern(name: str) -> SubgraphProperty | None:
+    patterns = (known for backend in list_backends() for known in _backends[backend])
+    return next((known for known in patterns if known.name == name), None)
+
+
 def fused_ops() -> set[str]:
     """The ops that the registered patterns say they make."""
     patterns = (known for backend in list_backends() for known in _backends[backend])

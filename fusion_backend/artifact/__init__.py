@@ -1,0 +1,17 @@
+"""A fused model as one file. docs/file-format.md describes the format.
+
+container.py   safetensors, the checksum, atomic writing, sealed copies
+values.py      Python's plain values as JSON
+weights.py     constants as tensors
+graphs.py      nodes, fused ones too
+operators.py   the nodes that run in torch, and which of them a file may hold
+signature.py   how the model is called, and what it returns
+models.py      all of that as one document: `save` and `load`
+
+A file is untrusted. Whatever is read from it is checked before anything is built on it.
+"""
+
+from fusion_backend.artifact.container import seal
+from fusion_backend.artifact.models import Summary, load, load_sealed, save, summary
+
+__all__ = ["Summary", "load", "load_sealed", "save", "seal", "summary"]

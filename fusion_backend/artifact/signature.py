@@ -1,0 +1,283 @@
+"""How a model is called and what it returns, as JSON. No class of the user's is kept, or named."""
+
+import dataclasses
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fusion_backend.artifact import values
+from fusion_backend.artifact.values import Json, expect, part, tagged, typed
+from fusion_backend.artifact.weights import WeightWriter, decode_dtype
+from fusion_backend.calling.arguments import (
+    Argument,
+    Arguments,
+    Described,
+    Entries,
+    Fields,
+    Frozen,
+    Items,
+    Tensor,
+    same_value,
+)
+from fusion_backend.calling.interface import Attributes, Interface
+from fusion_backend.calling.records import NamedItems, Record
+from fusion_backend.calling.results import (
+    Container,
+    Fixed,
+    Number,
+    Output,
+    Result,
+    Squeezed,
+    open_container,
+    outputs_of,
+)
+from fusion_backend.calling.shapes import Limits, Range, TensorSpec
+from fusion_backend.graph import Array, Dim, Graph, Node, dtypes
+from fusion_backend.graph.build import constant
+
+_KINDS = {kind.name.lower(): kind for kind in type(inspect.Parameter.KEYWORD_ONLY)}
+_OUTPUTS = {"output": Output, "squeezed": Squeezed, "number": Number}
+_CONTAINERS: dict[str, tuple[type, Any]] = {
+    "tuple": (tuple, "items"),
+    "list": (list, "items"),
+    "named_tuple": (NamedItems, "entries"),
+    "dict": (dict, "entries"),
+    "ordered_dict": (OrderedDict, "entries"),
+    "record": (Record, "entries"),
+    "model_output": (Record, "keywords"),
+}
+_MAX_DEPTH = 8  # of objects within objects, which may well refer to one another
+
+
+def encode_interface(
+    interface: Interface, graph: Graph, state: Sequence[Array], weights: WeightWriter
+) -> Json:
+    arguments, limits = interface.arguments, interface.limits
+    buffers = zip(graph.inputs[len(limits.inputs) :], state, strict=True)
+    return {
+        "parameters": [
+            {"name": name, "kind": x.kind.name.lower()}
+            | ({} if x.default is x.empty else {"default": _encode_frozen(x.default)})
+            for name, x in arguments.parameters.parameters.items()
+        ],
+        "arguments": {name: _encode_argument(x, arguments) for name, x in arguments.given.items()},
+        "inputs": [{"name": x.name, "also": x.also and {"dtype": x.also}} for x in limits.inputs],
+        "ranges": {name: dataclasses.asdict(x) for name, x in limits.ranges.items()},
+        "conditions": [condition.text for condition in limits.conditions],
+        "why_fixed": limits.why_fixed,
+        "result": _encode_result(interface.result),
+        "outputs": list(interface.output_names),
+        "updates": list(interface.updates.items()),
+        "state": [weights.key(constant(array, x.dtype, x.name)) for x, array in buffers],
+        "attributes": {name: _encode_object(x) for name, x in interface.attributes.items()},
+    }
+
+
+def decode_interface(entry: Json, graph: Graph, constants: Mapping[str, Node]) -> Interface:
+    limits = _decode_limits(entry, graph)
+    parameters = inspect.Signature([_decode_parameter(x) for x in part(entry, "parameters", list)])
+    given = {name: _decode_argument(x) for name, x in part(entry, "arguments", dict).items()}
+    count = sum(isinstance(leaf, Tensor) for x in given.values() for leaf in _leaves(x))
+    expect(count == len(limits.inputs), "its arguments are not its inputs")
+
+    state = [constants[key] for key in part(entry, "state", list)]
+    buffers = graph.inputs[len(limits.inputs) :]
+    expect(list(map(_type, state)) == list(map(_type, buffers)), "its state does not fit its graph")
+    updates = {}
+    for target, source in part(entry, "updates", list):
+        exists = target in range(len(graph.inputs)) and source in range(len(graph.outputs))
+        expect(exists, "it updates an input that it lacks, or from an output that it lacks")
+        updates[typed(target, int, "an input")] = typed(source, int, "an output")
+
+    result = _decode_result(entry["result"])
+    outputs = [output.index for _, output in outputs_of(result)]
+    names = tuple(typed(name, str, "an output's name") for name in part(entry, "outputs", list))
+    expect(len(set(names)) == len(names) == len(outputs), "its outputs lack names of their own")
+    for index in outputs:
+        is_value = index in range(len(graph.outputs)) and graph.outputs[index].dtype != dtypes.TUPLE
+        expect(is_value, f"it returns the output {index}, which its graph lacks")
+
+    attributes = {name: _decode_object(x) for name, x in part(entry, "attributes", dict).items()}
+    expect(not any(name.startswith("_") for name in attributes), "it has a private attribute")
+    return Interface(
+        Arguments(parameters, given),
+        limits,
+        result,
+        updates,
+        tuple(node.value for node in state),
+        Attributes(attributes),
+        names,
+    )
+
+
+def _type(node: Node) -> object:
+    return node.dtype, node.shape
+
+
+def _decode_limits(entry: Json, graph: Graph) -> Limits:
+    inputs = part(entry, "inputs", list)
+    expect(len(inputs) <= len(graph.inputs), "it takes more inputs than its graph does")
+    specs = tuple(
+        TensorSpec(
+            part(x, "name", str),
+            node.dtype,
+            node.shape,
+            None if x["also"] is None else decode_dtype(x["also"]),
+        )
+        for x, node in zip(inputs, graph.inputs, strict=False)
+    )
+    ranges = {
+        name: Range(
+            part(x, "lowest", int),
+            None if x["highest"] is None else part(x, "highest", int),
+            part(x, "why", str),
+        )
+        for name, x in part(entry, "ranges", dict).items()
+    }
+    conditions = tuple(map(values.decode_dim, part(entry, "conditions", list)))
+    sizes = [size for spec in specs for size in spec.shape if isinstance(size, Dim)]
+    free = {size.text for size in sizes if size.is_name}
+    expect(free == ranges.keys(), "its ranges are not those of its inputs' free dimensions")
+    for dim in (*sizes, *conditions):
+        expect(dim.names and free.issuperset(dim.names), f"its inputs do not give the size {dim}")
+    return Limits(specs, ranges, conditions, part(entry, "why_fixed", str))
+
+
+def _decode_parameter(entry: Json) -> inspect.Parameter:
+    default = _decode_object(entry["default"]) if "default" in entry else inspect.Parameter.empty
+    return inspect.Parameter(part(entry, "name", str), _KINDS[entry["kind"]], default=default)
+
+
+def _encode_argument(argument: Argument, arguments: Arguments) -> Json:
+    content: dict[str, Json] = {"name": argument.name}
+    if isinstance(argument, Frozen):
+        content["value"] = _encode_frozen(argument.value)
+        # What cannot be told from its like can still be left out, if it is the default.
+        can_be_given = same_value(argument.value, _decode_object(content["value"]))
+        expect(
+            can_be_given or same_value(arguments._default(argument.name), argument.value),
+            f"its argument {argument.name!r} is a {type(argument.value).__name__}, which a file "
+            "cannot hold. Capture a function that passes it to the model",
+        )
+    elif isinstance(argument, Items):
+        content["items"] = [_encode_argument(x, arguments) for x in argument.items]
+    elif isinstance(argument, Fields):
+        content["fields"] = {k: _encode_argument(x, arguments) for k, x in argument.fields.items()}
+    elif isinstance(argument, Entries):
+        content["entries"] = [
+            [values.encode(key), _encode_argument(x, arguments)]
+            for key, x in argument.entries.items()
+        ]
+        content |= {"absent": values.encode(argument.absent), "exhaustive": argument.exhaustive}
+    return {type(argument).__name__.lower(): content}
+
+
+def _decode_argument(entry: Json) -> Argument:
+    kind, content = tagged(entry)
+    name = part(content, "name", str)
+    if kind == "tensor":
+        return Tensor(name)
+    if kind == "frozen":
+        return Frozen(name, _decode_object(content["value"]))
+    if kind == "items":
+        return Items(name, tuple(map(_decode_argument, part(content, "items", list))))
+    if kind == "fields":
+        fields = part(content, "fields", dict)
+        return Fields(name, {key: _decode_argument(x) for key, x in fields.items()})
+    expect(kind == "entries", f"{kind!r} is no kind of argument")
+    entries = {values.decode(k): _decode_argument(x) for k, x in part(content, "entries", list)}
+    absent = frozenset(values.decode(content["absent"]))
+    return Entries(name, entries, absent, part(content, "exhaustive", bool))
+
+
+def _leaves(argument: Argument) -> Iterator[Argument]:
+    if isinstance(argument, Tensor | Frozen):
+        yield argument
+    elif isinstance(argument, Items):
+        yield from (leaf for item in argument.items for leaf in _leaves(item))
+    else:
+        parts = argument.entries if isinstance(argument, Entries) else argument.fields
+        yield from (leaf for item in parts.values() for leaf in _leaves(item))
+
+
+def _encode_result(result: Result) -> Json:
+    if isinstance(result, Output):
+        return {type(result).__name__.lower(): result.index}
+    if isinstance(result, Fixed):
+        return {"fixed": _encode_object(result.value)}
+    kind, parts = _container_kind(result), dict(result.parts)
+    if kind == "named_tuple" and result.cls is not NamedItems:
+        parts = dict(zip(_field_names(result.cls), parts.values(), strict=True))
+    elif kind == "model_output" and dataclasses.is_dataclass(result.cls):
+        parts |= {
+            x.name: Fixed(None) for x in dataclasses.fields(result.cls) if x.name not in parts
+        }
+    return {kind: [[_encode_object(key), _encode_result(x)] for key, x in parts.items()]}
+
+
+def _container_kind(result: Container) -> str:
+    if issubclass(result.cls, tuple):
+        return "named_tuple" if result.cls is NamedItems or _field_names(result.cls) else "tuple"
+    if issubclass(result.cls, list):
+        return "list"
+    if result.style == "keywords":
+        return "model_output"
+    if result.cls is OrderedDict:
+        return "ordered_dict"
+    is_named = result.cls is not dict and all(type(key) is str for key in result.parts)
+    return "record" if is_named else "dict"
+
+
+def _field_names(cls: type) -> tuple[str, ...]:
+    return getattr(cls, "__match_args__", ())
+
+
+def _decode_result(entry: Json) -> Result:
+    kind, content = tagged(entry)
+    if kind in _OUTPUTS:
+        return _OUTPUTS[kind](typed(content, int, "an output"))
+    if kind == "fixed":
+        return Fixed(_decode_object(content))
+    expect(kind in _CONTAINERS, f"{kind!r} is no kind of result")
+    cls, style = _CONTAINERS[kind]
+    parts = {_decode_object(key): _decode_result(x) for key, x in typed(content, list, "a result")}
+    are_named = cls not in (Record, NamedItems) or all(type(key) is str for key in parts)
+    expect(are_named, "a field of its result has no name")
+    return Container(cls, style, parts)
+
+
+def _encode_frozen(value: Any) -> Json:
+    """A value that a call's is compared with."""
+    return values.encode(value, lambda x: {"described": dataclasses.astuple(Described.of(x))})
+
+
+def _encode_object(value: Any, parents: tuple[int, ...] = ()) -> Json:
+    """A value that is only shown to the caller. An object keeps its public attributes."""
+
+    def other(x: Any) -> Json:
+        opened = None if Described.of(x).text or isinstance(x, Described) else open_container(x)
+        if opened is None or id(x) in parents or len(parents) == _MAX_DEPTH:
+            return _encode_frozen(x)
+        _, style, parts = opened
+        inside = (*parents, id(x))
+        if style in ("items", "positional"):
+            return _encode_object((list if isinstance(x, list) else tuple)(x), inside)
+        if not all(type(key) is str for key in parts):
+            return _encode_object(dict(parts), inside)
+        public = (key for key in parts if not key.startswith("_"))
+        return {"record": {key: _encode_object(parts[key], inside) for key in public}}
+
+    return values.encode(value, other)
+
+
+def _decode_object(value: Json) -> Any:
+    def other(kind: str, content: Json) -> Any:
+        match kind, content:
+            case "described", [str(type_name), str(text)]:
+                return Described(type_name, text)
+            case "record", dict():
+                return Record({key: _decode_object(x) for key, x in content.items()})
+        return values.unknown(kind, content)
+
+    return values.decode(value, other)
