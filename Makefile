@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find fusion_backend -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
 BUILT := $(VENV)/.built
-DEV := $(VENV)/.with-dev
+DEV := $(VENV)/.with-dev-serve
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-all lint sanitize matrix bench clean
@@ -19,7 +19,7 @@ demo: $(VENV)/.with-core $(BUILT)
 test: $(DEV) $(BUILT)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
-test-all: $(DEV) $(BUILT)
+test-all: $(DEV)-ray $(BUILT)
 	$(BIN)/python -m pytest $(PARALLEL) -m "" $(ARGS)
 
 # It needs no extension, and so runs while that is compiled.

@@ -138,6 +138,14 @@ class FusedModel:
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedModel, (self._symbol, self._options, self._state)
 
+    def _call_flat(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        """A call with no structure: from a tensor for each of `inputs` to the graph's outputs."""
+        try:
+            outputs = self._run_known(tensors)
+        except native.IdError as error:
+            raise explain(error) from None
+        return self._run_and_update(tensors) if outputs is None else outputs
+
     def _run(self, tensors: Sequence[Any], timings: list[TimedStep] | None = None) -> list[Any]:
         limits = self._interface.limits
         tensors = [plain(spec.name, x) for spec, x in zip(limits.inputs, tensors, strict=True)]

@@ -10,6 +10,7 @@ from rich.text import Text
 from fusion_backend.cli import info as machine_info
 from fusion_backend.cli.flags import Json
 from fusion_backend.cli.output import make_console
+from fusion_backend.cli.serve import serve
 from fusion_backend.config import SETTINGS
 from fusion_backend.errors import FusionError
 
@@ -34,6 +35,9 @@ def demo(
     from fusion_backend.cli.demo import run
 
     run(make_console(), backend, threads, full)
+
+
+app.command()(serve)
 
 
 @app.command()

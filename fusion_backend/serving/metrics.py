@@ -1,0 +1,132 @@
+"""Counts that cost a request almost nothing, and that any worker can report for all.
+
+Each model has a table in shared memory, with a row for each worker. A worker adds to its own row,
+and a scrape sums the rows. The table outlives workers and swaps, so no counter ever falls.
+prometheus-client's own multiprocess mode would take a lock for each count, and a writable folder.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector, CollectorRegistry
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+
+_STATUSES = (200, 400, 404, 408, 413, 415, 429, 499, 500, 503, 504)
+_SECONDS = (
+    1e-4,
+    2.5e-4,
+    5e-4,
+    1e-3,
+    2.5e-3,
+    5e-3,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+)
+_REQUESTS = (1, 2, 4, 8, 16, 32, 64, 128)
+
+# The columns. A histogram has one for each bound, one for the rest, and one for the sum.
+_WIDTHS = (1, 1, 1, 1, 1, len(_STATUSES), len(_SECONDS) + 2, len(_REQUESTS) + 2)
+_ROWS, _BUSY, _QUEUED, _LOADS, _BAD_LOADS, _ANSWERS, _LATENCY, _BATCH, _WIDTH = accumulate(
+    _WIDTHS, initial=0
+)
+_BY_STATUS = {status: _ANSWERS + index for index, status in enumerate(_STATUSES)}
+
+ROW_BYTES = 8 * _WIDTH
+
+
+class Counters:
+    """One row of a model's table, which by default has no other."""
+
+    def __init__(self, table: Any = None, row: int = 0) -> None:
+        self._table = memoryview(bytearray(ROW_BYTES) if table is None else table)
+        self._row = self._table[row * ROW_BYTES : (row + 1) * ROW_BYTES].cast("d")
+
+    def count_request(self, status: int, seconds: float) -> None:
+        row = self._row
+        row[_BY_STATUS[status]] += 1
+        row[_LATENCY + bisect_left(_SECONDS, seconds)] += 1
+        row[_BATCH - 1] += seconds
+
+    def count_call(self, requests: int, rows: int, seconds: float) -> None:
+        row = self._row
+        row[_BATCH + bisect_left(_REQUESTS, requests)] += 1
+        row[_WIDTH - 1] += requests
+        row[_ROWS] += rows
+        row[_BUSY] += seconds
+
+    def count_load(self, succeeded: bool) -> None:
+        self._row[_LOADS if succeeded else _BAD_LOADS] += 1
+
+    def set_queued(self, requests: int) -> None:
+        self._row[_QUEUED] = requests
+
+    def totals(self) -> list[float]:
+        return list(np.frombuffer(self._table).reshape(-1, _WIDTH).sum(0))
+
+
+def render(models: Iterable[tuple[str, Mapping[str, str] | None, Counters]]) -> bytes:
+    """The page for a scrape, from each model's name, its labels if it is loaded, and its counts."""
+    registry = CollectorRegistry()
+    registry.register(_Scrape(models))
+    return generate_latest(registry)
+
+
+class _Scrape(Collector):
+    def __init__(self, models: Iterable[tuple[str, Mapping[str, str] | None, Counters]]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        def family(kind: Any, name: str, text: str, *labels: str) -> Any:
+            families.append(kind(f"fusion_{name}", text, labels=["model", *labels]))
+            return families[-1]
+
+        families: list[Metric] = []
+        info = family(GaugeMetricFamily, "model_info", "The model that is being served.")
+        loads = family(CounterMetricFamily, "model_loads", "Files that were tried.", "result")
+        answers = family(CounterMetricFamily, "requests", "Requests for inference.", "code")
+        latency = family(HistogramMetricFamily, "request_seconds", "From request to answer.")
+        queued = family(GaugeMetricFamily, "queued_requests", "Requests that wait for a call.")
+        batch = family(HistogramMetricFamily, "batch_requests", "Requests in one call.")
+        rows = family(CounterMetricFamily, "rows", "Rows that were computed.")
+        busy = family(CounterMetricFamily, "compute_seconds", "Time inside the model.")
+
+        for name, labels, counters in self._models:
+            totals = counters.totals()
+            if labels is not None:
+                info.add_sample(info.name, {"model": name, **labels}, 1)
+            loads.add_metric([name, "ok"], totals[_LOADS])
+            loads.add_metric([name, "failed"], totals[_BAD_LOADS])
+            for status, column in _BY_STATUS.items():
+                answers.add_metric([name, str(status)], totals[column])
+            latency.add_metric([name], *_histogram(_SECONDS, totals[_LATENCY:_BATCH]))
+            queued.add_metric([name], totals[_QUEUED])
+            batch.add_metric([name], *_histogram(_REQUESTS, totals[_BATCH:]))
+            rows.add_metric([name], totals[_ROWS])
+            busy.add_metric([name], totals[_BUSY])
+        yield from families
+
+
+def _histogram(
+    bounds: Sequence[float], columns: Sequence[float]
+) -> tuple[list[tuple[str, float]], float]:
+    names = [*(str(float(bound)) for bound in bounds), "+Inf"]
+    return list(zip(names, accumulate(columns[:-1]), strict=True)), columns[-1]

@@ -1,0 +1,119 @@
+"""The models that one process serves, and what both transports say of them."""
+
+import asyncio
+import ctypes
+import gc
+import hmac
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from typing import Any
+
+from fusion_backend.errors import FusionError, InputError
+from fusion_backend.serving import metrics
+from fusion_backend.serving.batching import Batcher
+from fusion_backend.serving.files import Snapshot
+from fusion_backend.serving.metrics import Counters
+from fusion_backend.serving.model import Loader, Model
+from fusion_backend.serving.refusal import Refusal, quote
+from fusion_backend.serving.settings import Settings
+from fusion_backend.serving.tensors import describe
+
+VERSION = "1"  # of every model: a file has one version at a time, and its checksum tells which
+_SWEEP_SECONDS = 1.0  # by when a replaced model has, as a rule, answered its last request
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.is_ready = False  # whoever installs the models says when all are there
+        self.is_draining = False
+        self.batchers: dict[str, Batcher] = {}
+        self.counters: dict[str, Counters] = {}  # also of models that are yet to load
+        # One long call at a time, so that a worker keeps to its share of the cores.
+        self._executor = ThreadPoolExecutor(1, "fusion-call")
+        self._token = settings.token.encode() if settings.token else None
+
+    def install(self, name: str, model: Model) -> None:
+        """Serve `model` from now on. One that it replaces still answers the requests it has."""
+        counters = self.counters.setdefault(name, Counters())
+        self.batchers[name] = Batcher(model, self.settings, counters, self._executor)
+
+    async def load(self, snapshot: Snapshot, loader: Loader) -> Model:
+        """Load while the old model serves, and then install. A FusionError changes nothing."""
+        loop = asyncio.get_running_loop()
+        # On a thread that ends with the load, and takes its team of OpenMP threads with it.
+        thread = ThreadPoolExecutor(1, "fusion-load")
+        try:
+            model = await loop.run_in_executor(thread, loader, snapshot)
+        except Exception as error:
+            path, text = (
+                str(snapshot.path),
+                str(error) if isinstance(error, FusionError) else repr(error),
+            )
+            raise FusionError(text if path in text else f"{path}: {text}") from None
+        finally:
+            thread.shutdown(wait=False)
+            loop.call_later(_SWEEP_SECONDS, _sweep)
+        self.install(snapshot.name, model)
+        return model
+
+    def remove(self, name: str) -> None:
+        self.batchers.pop(name, None)
+        self.counters.pop(name, None)
+        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, _sweep)
+
+    def find(self, name: str, version: str = "") -> Batcher:
+        if (batcher := self.batchers.get(name)) is None:
+            if name in self.counters and not self.is_ready:
+                raise Refusal(503, f"model {name!r} is not loaded yet")
+            known = ", ".join(map(repr, sorted(self.batchers))) or "none"
+            raise Refusal(404, f"no model is named {quote(name)}. The server has: {known}")
+        if version not in ("", VERSION):
+            raise Refusal(404, f"model {name!r} has only version {VERSION}, not {quote(version)}")
+        return batcher
+
+    def authorize(self, header: bytes) -> None:
+        if self._token is None:
+            return
+        scheme, _, token = header.partition(b" ")
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
+            raise Refusal(401, "the request needs the server's token: Authorization: Bearer TOKEN")
+
+    def seconds_for(self, timeout: Any) -> float:
+        """How long a request may take, whose parameter `timeout` gives microseconds or None."""
+        if timeout is None:
+            return self.settings.timeout
+        if type(timeout) not in (int, float) or not 0 <= timeout < 2**63:
+            raise InputError(f"the parameter 'timeout' must be microseconds, not {quote(timeout)}")
+        return float(min(timeout / 1e6 or self.settings.timeout, self.settings.timeout))
+
+    def takes_requests(self, name: str | None = None, version: str = "") -> bool:
+        """The readiness of the server, or of one model."""
+        if name is None:
+            return self.is_ready and not self.is_draining
+        return name in self.batchers and version in ("", VERSION) and not self.is_draining
+
+    def describe(self) -> dict[str, Any]:
+        version = metadata.version("fusion-backend")
+        return {"name": "fusion-backend", "version": version, "extensions": ["binary_tensor_data"]}
+
+    def describe_model(self, name: str, version: str = "") -> dict[str, Any]:
+        signature = self.find(name, version).model.signature
+        return {
+            "name": name,
+            "versions": [VERSION],
+            "platform": "fusion_backend",
+            "inputs": [describe(spec) for spec in signature.inputs],
+            "outputs": [describe(spec) for spec in signature.outputs],
+        }
+
+    def render_metrics(self) -> bytes:
+        labels = {name: batcher.model.labels for name, batcher in self.batchers.items()}
+        return metrics.render([(name, labels.get(name), c) for name, c in self.counters.items()])
+
+
+def _sweep() -> None:
+    """Give an old model's memory back: it lies in cycles, and then in malloc's free lists."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,197 @@
+"""Tensors as the protocol writes them: a datatype, a shape, and values or little-endian bytes.
+
+Nothing is allocated from a shape alone. It is first held against the data that came with it.
+"""
+
+import math
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from fusion_backend.calling.shapes import TensorSpec
+from fusion_backend.errors import FusionError, InputError, suggest
+from fusion_backend.graph import Array, dtypes
+from fusion_backend.serving.refusal import quote
+
+MAX_SIZE = 1 << 31  # of a shape, as the product of its sizes other than 0
+
+# Each dtype's name in the protocol, and the code by which `struct` packs a value of it.
+DATATYPES = {
+    "bool": ("BOOL", "?"),
+    "uint8": ("UINT8", "B"),
+    "int8": ("INT8", "b"),
+    "int16": ("INT16", "h"),
+    "int32": ("INT32", "i"),
+    "int64": ("INT64", "q"),
+    "float16": ("FP16", "e"),
+    "bfloat16": ("BF16", "f"),
+    "float32": ("FP32", "f"),
+    "float64": ("FP64", "d"),
+}
+# JSON has no such numbers. These are protobuf's words for them, which NumPy reads too.
+NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+_EXACT = 2**53  # beyond this, a float no longer says which integer was meant
+
+
+class Datatype:
+    def __init__(self, dtype: str) -> None:
+        self.name, self._code = DATATYPES[dtype]
+        self.numpy = dtypes.numbers(dtype)
+        self._packed = np.dtype(self._code)
+        self._is_float = dtype in dtypes.FLOATS
+        self._plain: set[type] = (
+            {int, float} if self._is_float else {bool if dtype == "bool" else int}
+        )
+
+    def from_bytes(self, name: str, shape: list[int], data: bytes) -> Array:
+        if len(data) != (size := math.prod(shape) * self.numpy.itemsize):
+            raise InputError(
+                f"input {name!r} has {len(data)} bytes, but {self.name} {shape} takes {size}"
+            )
+        if self.name == "BOOL":
+            return np.asarray(np.ndarray(shape, np.uint8, data) != 0)
+        return np.ndarray(shape, self.numpy, data)
+
+    def from_values(self, name: str, shape: list[int], values: list[Any]) -> Array:
+        """The values are flat, or nested as the shape is."""
+        if values and type(values[0]) is list:
+            values = _flatten(name, shape, values)
+        if len(values) != (count := math.prod(shape)):
+            raise InputError(
+                f"input {name!r} has {len(values)} values, but its shape {shape} takes {count}"
+            )
+        if not self._plain.issuperset(map(type, values)):
+            values = [self._number(name, value) for value in values]
+        try:
+            array = np.ndarray(shape, self._packed, struct.pack(f"<{count}{self._code}", *values))
+        except (struct.error, OverflowError):
+            value = next(value for value in values if not self._holds(value))
+            raise InputError(
+                f"input {name!r} holds {quote(value)}, which is outside the range of {self.name}"
+            ) from None
+        return array.astype(self.numpy) if self.name == "BF16" else array
+
+    def _number(self, name: str, value: Any) -> Any:
+        """A value of another type serves where it says the same: 3.0 for 3, and 1 for true."""
+        if type(value) in self._plain:
+            return value
+        if self._is_float:
+            if type(value) is str and value in NOT_FINITE:
+                return NOT_FINITE[value]
+        elif self.name == "BOOL":
+            if value in (0, 1):
+                return bool(value)
+        elif type(value) is float and value.is_integer() and abs(value) < _EXACT:
+            return int(value)
+        raise InputError(f"input {name!r} holds {quote(value)}, which is no {self.name} value")
+
+    def _holds(self, value: Any) -> bool:
+        try:
+            struct.pack(f"<{self._code}", value)
+        except (struct.error, OverflowError):
+            return False
+        return True
+
+
+def _flatten(name: str, shape: list[int], values: list[Any]) -> list[Any]:
+    level = [values]
+    for size in shape:
+        if not all(type(part) is list and len(part) == size for part in level):
+            raise InputError(f"input {name!r} has data that is not nested as its shape {shape}")
+        level = list(chain.from_iterable(level))
+    return level
+
+
+class Signature:
+    """A model's inputs and outputs, as a request names them."""
+
+    def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+        for spec in (*inputs, *outputs):
+            if spec.dtype not in DATATYPES:
+                raise FusionError(f"{spec.name!r} is {spec.dtype}, which the protocol cannot carry")
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.output_types = [Datatype(spec.dtype).name for spec in outputs]
+        self._outputs = {spec.name: index for index, spec in enumerate(outputs)}
+        self._inputs = {
+            spec.name: (index, spec, dtypes.numbers(spec.dtype), _datatypes_for(spec))
+            for index, spec in enumerate(inputs)
+        }
+
+    def read(self, given: Iterable[tuple[Any, Any, Any, Any]]) -> list[Array]:
+        """The model's inputs in order, from a name, datatype, shape and data for each."""
+        tensors: list[Any] = [None] * len(self.inputs)
+        count = 0
+        for name, datatype, shape, data in given:
+            if type(name) is not str or name not in self._inputs:
+                raise _unknown("input", name, self._inputs)
+            index, spec, dtype, accepted = self._inputs[name]
+            if tensors[index] is not None:
+                raise InputError(f"input {name!r} is given twice")
+            if type(datatype) is not str or datatype not in accepted:
+                raise InputError(
+                    f"input {name!r} has datatype {quote(datatype)}; "
+                    f"expected {' or '.join(accepted)}"
+                )
+            _check_shape(spec, shape)
+            reader = accepted[datatype]
+            if type(data) is list:
+                array = reader.from_values(name, shape, data)
+            elif type(data) is bytes:
+                array = reader.from_bytes(name, shape, data)
+            else:
+                raise InputError(f"input {name!r} needs its data as a list, not {quote(data)}")
+            tensors[index] = array if reader.numpy is dtype else array.astype(dtype)
+            count += 1
+        if count < len(tensors):
+            missing = [spec.name for spec, x in zip(self.inputs, tensors, strict=True) if x is None]
+            raise InputError(f"the request lacks input {', '.join(map(repr, missing))}")
+        return tensors
+
+    def find_outputs(self, names: Iterable[Any]) -> list[int]:
+        found = []
+        for name in names:
+            if type(name) is not str or name not in self._outputs:
+                raise _unknown("output", name, self._outputs)
+            if self._outputs[name] in found:
+                raise InputError(f"output {name!r} is asked for twice")
+            found.append(self._outputs[name])
+        return found
+
+
+def describe(spec: TensorSpec) -> dict[str, Any]:
+    shape = [size if isinstance(size, int) else -1 for size in spec.shape]
+    return {"name": spec.name, "datatype": DATATYPES[spec.dtype][0], "shape": shape}
+
+
+def _datatypes_for(spec: TensorSpec) -> dict[str, Datatype]:
+    names = (spec.dtype, spec.also, "int32" if spec.dtype == "int64" else None)
+    return {DATATYPES[name][0]: Datatype(name) for name in names if name in DATATYPES}
+
+
+def _check_shape(spec: TensorSpec, shape: Any) -> None:
+    """That it is a shape at all, of the right rank. The model knows which sizes it takes."""
+    if type(shape) is list and len(shape) == len(spec.shape):
+        volume = 1
+        for size in shape:
+            if type(size) is not int or size < 0:
+                break
+            volume *= size or 1
+        else:
+            if volume <= MAX_SIZE:
+                return
+            raise InputError(
+                f"input {spec.name!r} has shape {quote(shape)}, "
+                f"which is past the limit of {MAX_SIZE} elements"
+            )
+    raise InputError(
+        f"input {spec.name!r} has shape {quote(shape)}; expected {len(spec.shape)} whole sizes "
+        f"from 0 up, as in {list(spec.shape)}"
+    )
+
+
+def _unknown(kind: str, name: Any, known: Iterable[str]) -> InputError:
+    return InputError(f"the model has no {kind} {quote(name)}. {suggest(quote(name)[1:-1], known)}")

@@ -1,0 +1,145 @@
+"""One process that answers requests, and loads what its supervisor tells it to."""
+
+import asyncio
+import contextlib
+import gc
+import mmap
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import uvicorn
+import uvloop
+
+from fusion_backend.errors import FusionError
+from fusion_backend.serving import channel
+from fusion_backend.serving.asgi import App
+from fusion_backend.serving.files import Snapshot
+from fusion_backend.serving.metrics import Counters
+from fusion_backend.serving.model import Loader
+from fusion_backend.serving.ports import BACKLOG
+from fusion_backend.serving.service import Service
+from fusion_backend.serving.settings import Address, Settings
+
+# For so long a draining worker still answers, and ends each connection with its answer. To close
+# one that is idle would lose a request that is already on its way.
+_LINGER_SECONDS = 0.5
+_KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, so that it closes first
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+class Worker:
+    """Its orders are the methods `count`, `load`, `drop`, `listen` and `ready`."""
+
+    def __init__(
+        self,
+        index: int,
+        orders: socket.socket,
+        http: socket.socket,
+        address: Address,
+        settings: Settings,
+        loader: Loader,
+    ) -> None:
+        self._index, self._orders, self._socket = index, orders, http
+        self._address, self._loader = address, loader
+        self._service = Service(settings)
+        self._http = _HttpServer(_configure(self._service, address))
+        self._http_task: asyncio.Task[None] | None = None
+        self._grpc: Any = None
+
+    def run(self) -> None:
+        # While a thread loads or plans in Python, the loop waits this long after each system call.
+        sys.setswitchinterval(2e-4)
+        gc.freeze()
+        uvloop.run(self._main())
+
+    async def _main(self) -> None:
+        obeying = asyncio.create_task(self._obey())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, obeying.cancel)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        with contextlib.suppress(asyncio.CancelledError, ConnectionError):
+            await obeying
+        await self._drain()
+        os._exit(0)  # with no wait for a load or a call that nobody wants any more
+
+    async def _obey(self) -> None:
+        """Until the supervisor hangs up, or dies."""
+        loop = asyncio.get_running_loop()
+        while True:
+            arrived = asyncio.Event()
+            loop.add_reader(self._orders.fileno(), arrived.set)
+            try:
+                await arrived.wait()
+            finally:
+                loop.remove_reader(self._orders.fileno())
+            order, *arguments = channel.receive(self._orders)
+            await getattr(self, order)(*arguments)
+
+    async def count(self, name: str, table: IO[bytes]) -> None:
+        with table:
+            counters = Counters(mmap.mmap(table.fileno(), 0), self._index)
+        counters.set_queued(0)  # a worker that died here may have left a number
+        self._service.counters[name] = counters
+
+    async def load(self, name: str, path: str, copy: IO[bytes]) -> None:
+        try:
+            with copy:
+                model = await self._service.load(Snapshot(name, Path(path), copy), self._loader)
+        except FusionError as error:
+            channel.send(self._orders, False, str(error)[: channel.MOST_TEXT])
+        else:
+            channel.send(self._orders, True, model.summary[: channel.MOST_TEXT])
+
+    async def drop(self, name: str) -> None:
+        self._service.remove(name)
+
+    async def listen(self) -> None:
+        self._http_task = asyncio.create_task(self._http.serve([self._socket]))
+        if self._address.grpc_port is not None:
+            from fusion_backend.serving import rpc  # gRPC starts threads, so only after the fork
+
+            self._grpc = rpc.make_server(self._service, self._address)
+            await self._grpc.start()
+
+    async def ready(self) -> None:
+        self._service.is_ready = True
+
+    async def _drain(self) -> None:
+        self._service.is_draining = True
+        if self._http_task is None:
+            return
+        await asyncio.sleep(_LINGER_SECONDS)
+        self._http.should_exit = True
+        if self._grpc is not None:
+            await self._grpc.stop(self._service.settings.timeout)
+        await self._http_task
+
+
+def _configure(service: Service, address: Address) -> uvicorn.Config:
+    return uvicorn.Config(
+        App(service),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=int(service.settings.timeout) + 1,
+        ssl_certfile=address.tls_cert,
+        ssl_keyfile=address.tls_key,
+    )
