@@ -90,5 +90,11 @@ class Symbol:
             f"<Symbol of {len(self.nodes)} nodes, backend {','.join(self._backends) or 'none yet'}>"
         )
 
+    def _repr_html_(self) -> str:
+        """A notebook draws the graph."""
+        from fusion_backend.drawing import figure
+
+        return figure(self._graph, self._interface.output_names, self.report())
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
