@@ -117,7 +117,9 @@ def _decode(kind: str, content: Json) -> Any:
             return Operator(_allowed(name))
         case "routine", [list(), _]:
             calls, result = values.decode(content, _decode)
-            return Routine(tuple((_allowed(name), *rest) for name, *rest in calls), result)
+            return Routine(
+                tuple((_allowed(op), args, kwargs) for op, args, kwargs in calls), result
+            )
         case "torch", "cpu":
             return torch.device("cpu")
         case "torch", str(name) if isinstance(vars(torch).get(name), _CONSTANTS):

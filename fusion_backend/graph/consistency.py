@@ -32,6 +32,17 @@ _OTHER_INPUTS: dict[str, tuple[slice, Collection[str]]] = {
     "dequantize": (slice(1), _BYTES),
     "dequantize_rows": (slice(1), {"int8"}),
 }
+_FREE_ATTRS = {
+    "slice": ("start", "stop", "step"),
+    "select": ("index",),
+    "full": ("value",),
+    "arange": ("start", "step"),
+    "pad": ("before", "after", "value"),
+    "group_norm": ("groups",),
+    "attention": ("scale",),
+    "embedding_bag": ("skip",),
+    "ragged_embedding_bag": ("skip",),
+}
 
 
 class Inconsistent(Exception):
@@ -76,6 +87,10 @@ def _fault(node: Node) -> str | None:
         return f"it takes the attributes {list(row.attrs)}, not {list(node.attrs)}"
     if not row.takes(len(node.inputs)) or (row.kind == "source") == bool(node.inputs):
         return f"it cannot take {len(node.inputs)} inputs"
+    for name, value in node.attrs.items():
+        may_vary = row.kind == "elementwise" or name in _FREE_ATTRS.get(node.op, ())
+        if not may_vary and any(dims.dims_in(value)):
+            return f"its {name} cannot depend on a free size"
     if node.op == "getitem":
         whole, index = node.inputs[0], node.attrs["index"]
         if whole.dtype != dtypes.TUPLE or type(index) is not int or index < 0:

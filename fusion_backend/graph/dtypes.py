@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 LOW_FLOATS = frozenset({"float16", "bfloat16"})
@@ -24,10 +23,16 @@ def storage(dtype: str) -> np.dtype[Any]:
 
 def numbers(dtype: str) -> np.dtype[Any]:
     """The NumPy type in which values of `dtype` are numbers, bfloat16 included."""
-    return np.dtype(ml_dtypes.bfloat16) if dtype == "bfloat16" else storage(dtype)
+    if dtype != "bfloat16":
+        return storage(dtype)
+    import ml_dtypes  # here, so that a model without bfloat16 does not wait for it
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def largest(dtype: str) -> float:
+    import ml_dtypes
+
     return float(ml_dtypes.finfo(numbers(dtype)).max)  # type: ignore[no-untyped-call]
 
 
