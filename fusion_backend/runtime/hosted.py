@@ -1,5 +1,6 @@
 """Stages that run a node from Python: in torch, or through a pattern's own kernel."""
 
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -59,7 +60,7 @@ class InTorch(Hosted):
             return self._evaluate(self.node, inputs, sizes)
         except (IndexError, RuntimeError) as error:
             is_lookup = "embedding" in self.node.op or self.node.op in ("index", "gather")
-            if not is_lookup or "index" not in f"{type(error)} {error}".lower():
+            if not (is_lookup and re.search("index|indices|idx", f"{type(error)} {error}".lower())):
                 raise
             raise IdOutOfRangeError(
                 f"in {self.node.module_path or self.node.name}: {error}"

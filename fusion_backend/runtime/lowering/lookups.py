@@ -167,6 +167,7 @@ def _complaint(table: Node, view: View) -> tuple[str, str]:
 
 def _check(node: Node) -> None:
     require(node.dtype == "float32", f"we have no {node.dtype} kernel for it")
+    require(node.shape[-1] != 0, "its table has no columns, so no step would check its ids")
 
 
 @lowers(LOOKUPS, _check)
