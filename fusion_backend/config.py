@@ -127,6 +127,14 @@ SETTINGS = (
         is_option=False,
     ),
     Setting(
+        "verify",
+        ("FUSION_VERIFY",),
+        _switch,
+        False,
+        "Check each fused node against its subgraph in every call, which is slow.",
+        is_option=False,
+    ),
+    Setting(
         "onednn_library",
         ("FUSION_ONEDNN_LIBRARY",),
         _path,
@@ -151,6 +159,7 @@ class Options:
     cache_dir: str | None
     fold_budget_mb: int
     verbose: bool
+    verify: bool
     onednn_library: str | None
     sources: Mapping[str, str]  # the argument or variable that gave each value, for errors
 

@@ -47,12 +47,17 @@ class FusedModel:
         self._machine = Machine(config.resolve(options))
         self._machine.check_shapes = ShapeCheck(symbol._graph) if symbol._checksum else None
         self._program = Program(symbol._graph, self._machine, native=symbol._is_native)
+        self._verifier = None
+        if self._machine.options.verify and symbol._is_native:
+            from fusion_backend.verification import Verifier  # which needs torch
+
+            self._verifier = Verifier(symbol._graph, self._program, self._machine.options)
         self._state = [array.copy() for array in (interface.state if state is None else state)]
         self._state_lock = threading.Lock()
         self._complain()
 
         # A plan exists only for dtypes and shapes that were checked, so finding one is the check.
-        whole = self._program.whole
+        whole = None if self._verifier else self._program.whole
         self._gives_bfloat16 = any(spec.dtype == "bfloat16" for spec in self.outputs)
         is_direct = interface.limits.inputs and not (interface.updates or self._gives_bfloat16)
         self._run_known = whole.plans.run if whole and is_direct else lambda tensors: None
@@ -150,10 +155,11 @@ class FusedModel:
         limits = self._interface.limits
         tensors = [plain(spec.name, x) for spec, x in zip(limits.inputs, tensors, strict=True)]
         as_torch = not tensors or any(map(is_torch, tensors))
+        values, sizes = [*tensors, *self._state], limits.check(tensors)
         try:
-            return self._program.run(
-                [*tensors, *self._state], limits.check(tensors), as_torch, timings
-            )
+            if self._verifier and timings is None:
+                return self._verifier.run(values, sizes, as_torch)
+            return self._program.run(values, sizes, as_torch, timings)
         except native.IdError as error:
             raise explain(error) from None
 

@@ -1,0 +1,150 @@
+"""Telling a wrong answer from one that was rounded differently.
+
+No fixed tolerance can: one that lets `floor`, a cancellation or an int8 step through lets a lost
+factor through too. So the reference is run again with noise of a few roundings on each operator,
+and each element may differ by a small multiple of what that noise does to it.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+_MARGIN = 4
+_TRIALS = 32
+
+_EXACT = frozenset(
+    "_to_copy _unsafe_view clone copy cat stack index index_select gather embedding where "
+    "masked_fill constant_pad_nd repeat flip roll full full_like ones ones_like zeros zeros_like "
+    "fill scalar_tensor arange empty empty_like abs neg relu clamp clamp_min clamp_max hardtanh "
+    "maximum minimum amax amin floor ceil round trunc sign".split()
+)
+_EXACT_ON_WHOLE_NUMBERS = frozenset({"add", "sub", "mul"})  # such as ids and int8 steps
+# Near their zeros, these are differences of numbers near 1.
+_CURVES = frozenset(
+    "gelu silu mish elu softplus hardswish hardsigmoid sigmoid tanh erf sin cos log "
+    "_log_softmax".split()
+)
+
+
+class Reference:
+    """What `compute` gives in torch, and how far from that rounding alone can lead.
+
+    `compute` is called many times, and must give the same each time. `precision` is the narrowest
+    dtype that an answer may have been computed in, where that is narrower than the reference's.
+    `slack` gives, for each value, a difference that is allowed in any case.
+    """
+
+    def __init__(
+        self,
+        compute: Callable[[], Sequence[Tensor]],
+        precision: torch.dtype = torch.float64,
+        slack: Callable[[Tensor], float] = lambda value: 0,
+    ) -> None:
+        self.values = list(compute())
+        self._compute, self._precision = compute, precision
+        self._trials = 0
+        self._allowed = [_last_bits(x, precision) + slack(x) for x in self.values]
+
+    def difference(self, answers: Sequence[Tensor]) -> tuple[int, str] | None:
+        """The position of the first answer that is wrong, and how. None if all are right."""
+        for index, (answer, value) in enumerate(zip(answers, self.values, strict=True)):
+            if (answer.dtype, answer.shape) != (value.dtype, value.shape):
+                return index, f"is {_type(answer)}, not {_type(value)}"
+            distance = _distance(answer, value)
+            while (wrong := distance > self._allowed[index]).any():
+                if self._trials == _TRIALS:
+                    at = tuple(wrong.nonzero()[0].tolist())
+                    return index, (
+                        f"has {answer[at].item():.8g} for {value[at].item():.8g} at {list(at)}, "
+                        f"where rounding explains {self._allowed[index][at].item():.2g}; "
+                        f"{int(wrong.sum())} of {wrong.numel()} values differ"
+                    )
+                self._widen()
+        return None
+
+    def _widen(self) -> None:
+        self._trials += 1
+        try:
+            with _Noise(self._trials, self._precision):
+                noisy = self._compute()
+        except (IndexError, RuntimeError):  # the noise moved an id out of its table
+            return
+        for index, (x, value) in enumerate(zip(noisy, self.values, strict=True)):
+            if x.shape == value.shape:
+                self._allowed[index] = self._allowed[index].maximum(_MARGIN * _distance(x, value))
+
+
+def _type(x: Tensor) -> str:
+    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+
+
+def _noise(dtype: torch.dtype, precision: torch.dtype) -> float:
+    return max(_NOISE[dtype], _NOISE[precision]) if dtype in _NOISE else 0.0
+
+
+def _magnitudes(x: Tensor) -> Tensor:
+    return x.abs().double().nan_to_num(0, 0, 0)
+
+
+def _last_bits(x: Tensor, precision: torch.dtype) -> Tensor:
+    """What needs no trial to be allowed."""
+    if x.dtype not in _NOISE or not x.numel():
+        return torch.zeros(x.shape, dtype=torch.float64)
+    sizes = _magnitudes(x)
+    smallest = max(torch.finfo(dtype).tiny for dtype in (x.dtype, precision))
+    return _noise(x.dtype, precision) * (sizes + sizes.median()) + smallest
+
+
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    """Infinite where one has a NaN or an infinity that the other has not."""
+    wide = torch.complex128 if a.is_complex() else torch.float64
+    distance = (a.to(wide) - b.to(wide)).abs().nan_to_num(math.inf, math.inf)
+    return distance.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+
+
+class _Noise(TorchDispatchMode):
+    def __init__(self, seed: int, precision: torch.dtype) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator, self._precision = torch.Generator().manual_seed(seed), precision
+        self._loses_minus_infinity = seed % 2 == 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        if name == "relu" and self._loses_minus_infinity and args[0].is_floating_point():
+            lost = args[0] == -math.inf  # as a ReLU inside a oneDNN primitive may
+            return func(*args).masked_fill_(lost, math.nan)
+        is_exact = name in _EXACT and self._precision == torch.float64
+        if is_exact or func.is_view or name == "_unsafe_view":
+            return func(*args, **kwargs)
+        if name not in _EXACT and not (torch.Tag.pointwise in func.tags or func._schema.is_mutable):
+            # The error of a sum follows its terms, which may be far larger than the sum is.
+            args = pytree.tree_map_only(Tensor, self._shaken, args)
+        result = func(*args, **kwargs)
+        for x in _floats(result):
+            x.copy_(self._shaken(x, name))
+        return result
+
+    def _shaken(self, x: Tensor, op: str = "") -> Tensor:
+        if x.dtype not in _NOISE or not x.numel():
+            return x
+        sizes = _magnitudes(x)
+        if op in _CURVES:
+            sizes += 0.25
+        elif op == "convolution":  # Winograd's error follows the largest value nearby
+            sizes += sizes.max()
+        elif op in _EXACT_ON_WHOLE_NUMBERS and x.dtype == torch.float32:
+            sizes.masked_fill_((x == x.round()) & (sizes < 2**16) & (sizes > 0), 0)
+        shares = torch.rand(x.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
+        noise = _noise(x.dtype, self._precision) * sizes * shares
+        largest = torch.finfo(x.dtype).max  # a mask of that size must not become infinite
+        return torch.where(x.isfinite(), (x + noise).clamp(-largest, largest).to(x.dtype), x)
+
+
+def _floats(result: Any) -> Iterator[Tensor]:
+    return (x for x in pytree.tree_leaves(result) if isinstance(x, Tensor) and x.dtype in _NOISE)

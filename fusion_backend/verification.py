@@ -1,0 +1,137 @@
+"""FUSION_VERIFY: checking each fused node against its subgraph, on the values of a real call.
+
+A second program keeps the values around every fused node. Keeping them changes how buffers are
+shared and layers merged, so the outputs of the real program are checked too.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fusion_backend.calling.tensors import is_torch
+from fusion_backend.config import Options
+from fusion_backend.errors import FusionError
+from fusion_backend.frontend.arrays import to_array, to_tensor
+from fusion_backend.frontend.tolerance import Reference
+from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.graph.inline import inline
+from fusion_backend.graph.ops import INT8_OPS
+from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.program import Program
+
+# Of the largest value: what rounding a layer's input to int8, row by row, may move its result by.
+_ROUNDED_ROWS = 0.03
+
+
+class Verifier:
+    """Runs as `program` does, and raises where that differs from the unfused graph in torch."""
+
+    def __init__(self, graph: Graph, program: Program, options: Options) -> None:
+        machine = Machine(options)
+        self._graph, self._program = graph, program
+        self._checks = {
+            node: _Check(node.subgraph, [node], machine)
+            for node in graph.nodes
+            if node.subgraph and _is_repeatable(node.subgraph) and all(map(_is_plain, node.inputs))
+        }
+        around = (x for node in self._checks for x in (*node.inputs, *self._results(node).values()))
+        self._kept = [x for x in dict.fromkeys(around) if not x.is_constant]
+        watched = Graph(graph.inputs, [*self._kept, *graph.outputs])
+        self._watched = Program(watched, machine, native=True)
+        self._whole = _Check(graph, graph.nodes, machine) if _is_repeatable(graph) else None
+
+    def run(self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> list[Any]:
+        inputs, found_sizes = list(map(_tensor, tensors, self._graph.inputs)), dict(sizes)
+        found = self._watched.run(inputs, found_sizes, True)
+        values = dict(zip(self._kept, found, strict=False))
+        for node, check in self._checks.items():
+            given = [_tensor(x.value, x) if x.is_constant else values[x] for x in node.inputs]
+            answers = {index: values[x] for index, x in self._results(node).items()}
+            if difference := check.difference(given, found_sizes, answers):
+                raise FusionError(_blame(node, difference[1]))
+
+        if self._whole is None:  # a random draw, or an op's effect, must happen once
+            outputs = found[len(self._kept) :]
+            return [to_array(x) if is_torch(x) and not as_torch else x for x in outputs]
+        outputs = self._program.run(tensors, dict(sizes), as_torch)
+        pairs = enumerate(zip(outputs, self._graph.outputs, strict=True))
+        answers = {index: _tensor(x, node) for index, (x, node) in pairs if _is_plain(node)}
+        if difference := self._whole.difference(inputs, sizes, answers):
+            raise FusionError(
+                "FUSION_VERIFY: each fused node agrees with its subgraph, but the model's output "
+                f"{self._graph.outputs[difference[0]].name} {difference[1]}. "
+                "FUSION_SUBGRAPH_BACKEND=NONE runs the model in torch"
+            )
+        return outputs
+
+    def _results(self, node: Node) -> dict[int, Node]:
+        """The nodes that hold its values, by their places among the subgraph's outputs."""
+        if node.dtype != dtypes.TUPLE:
+            return {0: node} if _is_plain(node) else {}
+        return {x.attrs["index"]: x for x in self._graph.readers(node) if _is_plain(x)}
+
+
+class _Check:
+    """`graph` in torch, as the reference for `nodes`, which compute the same."""
+
+    def __init__(self, graph: Graph, nodes: Sequence[Node], machine: Machine) -> None:
+        unfused = inline(graph, lambda node: node.subgraph, rename=False)
+        self._program = Program(unfused, machine, native=False)
+        inside = list(_opened(nodes))
+        ops, types = {x.op for x in inside}, {x.dtype for y in inside for x in (y, *y.inputs)}
+        self._is_int8, self._rounds_rows = not ops.isdisjoint(INT8_OPS), "round_rows" in ops
+        self._precision = torch.float16 if "float16" in types else torch.float64
+        if "bfloat16" in types or (self._is_int8 and len(nodes) > 1):
+            self._precision = torch.bfloat16  # whose step is about that of int8
+
+    def difference(
+        self, inputs: Sequence[Any], sizes: dict[str, int], answers: dict[int, Any]
+    ) -> tuple[int, str] | None:
+        if self._is_int8 and not all(x.isfinite().all() for x in inputs):
+            return None  # no int8 step stands for a NaN or an infinity
+
+        def compute() -> list[Any]:
+            outputs = self._program.run(inputs, dict(sizes), True)
+            return [outputs[index] for index in answers]
+
+        found = Reference(compute, self._precision, self._slack).difference([*answers.values()])
+        return found and (list(answers)[found[0]], found[1])
+
+    def _slack(self, value: torch.Tensor) -> float:
+        if not (self._is_int8 and value.numel()):
+            return 0
+        step = 1 if value.dtype in (torch.uint8, torch.int8) else 0
+        largest = float(value.double().nan_to_num(0, 0, 0).abs().max())
+        return step + self._rounds_rows * _ROUNDED_ROWS * largest
+
+
+def _opened(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        if node._fusion:
+            yield from _opened([*node._fusion.subgraph.nodes, *node._fusion.body.nodes])
+
+
+def _is_repeatable(graph: Graph) -> bool:
+    return not any(node.attrs.get("impure") for node in _opened(graph.nodes))
+
+
+def _is_plain(node: Node) -> bool:
+    return node.dtype in dtypes.PLAIN
+
+
+def _tensor(value: Any, node: Node) -> Any:
+    """Native code hands bfloat16 to NumPy as raw words."""
+    if is_torch(value):
+        return value
+    return to_tensor(value, node.dtype if value.dtype.name == "uint16" else None)
+
+
+def _blame(node: Node, difference: str) -> str:
+    assert node._fusion is not None
+    where = f" ({node.module_path})" if node.module_path else ""
+    return (
+        f"FUSION_VERIFY: {node.name}{where} differs from its subgraph: it {difference}. "
+        f"FUSION_DISABLE_PATTERNS={node._fusion.pattern} turns its pattern off"
+    )
