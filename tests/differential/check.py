@@ -1,0 +1,164 @@
+"""Running one random model on every backend, against eager."""
+
+import os
+import random
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import fusion_backend as fb
+from fusion_backend.frontend.tolerance import Reference
+from fusion_backend.runtime.tuner import Tuner
+from tests.differential.calls import Call
+from tests.differential.programs import CALLS
+from tests.differential.recorder import in_place_of_export
+
+
+def check(program, *, exported):
+    """Raises on a fault. Returns a count of what the model reached.
+
+    An `exported` model is captured once, with free sizes. Any other is recorded at two fixed sizes.
+    """
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        run = _Check(program)
+        (run.with_free_sizes if exported else run.with_fixed_sizes)()
+    return run.reached
+
+
+class _Check:
+    def __init__(self, program):
+        self.program, self.model = program, program.model()
+        self.random, self.reached = random.Random(program.seed), Counter()
+        self.eager = {}  # for each call
+
+    def with_fixed_sizes(self):
+        # A change in place mostly needs export after all, which is too slow to do twice.
+        for sizes in [0] if self.program.mutates else [0, self.random.randrange(1, CALLS)]:
+            example = Call(self.program, sizes, is_example=True)
+            with in_place_of_export():
+                symbol = fb.capture(self.model, example.inputs(), dynamic_shapes={})
+            self.expect(example, Call(self.program, sizes))
+            if sizes:
+                self.compare("ONEDNN", symbol.bind(threads=1))
+            else:
+                self.on_every_backend(symbol)
+
+    def with_free_sizes(self):
+        example = Call(self.program, 0, is_example=True)
+        axes = [
+            {axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if len(set(size)) > 1}
+            for x in self.program.inputs.values()
+        ]
+        named = {"inputs": axes} if axes and self.random.random() < 0.7 else None
+        symbol = fb.capture(self.model, example.inputs(), dynamic_shapes=named)
+        self.expect(example, *(Call(self.program, sizes) for sizes in range(CALLS)))
+        self.on_every_backend(symbol)
+
+    def expect(self, *calls):
+        self.eager = {call: self.reference(call) for call in calls}
+
+    def reference(self, call, precision=torch.float64):
+        try:
+            return Reference(lambda: call.through(self.model), precision)
+        except (IndexError, RuntimeError):
+            if not call.has_bad_id:
+                raise
+            return None
+
+    def on_every_backend(self, symbol):
+        fused = symbol.get_backend_symbol("ONEDNN")
+        fast = fused.bind(threads=1)
+        self.compare("ONEDNN", fast)
+        self.compare_saved(fast)
+        self.compare("NONE", symbol.bind(backend="NONE"))
+        # Where this finds nothing, it runs every node on its own.
+        self.compare("unfused", symbol.bind(backend="WIDE_AND_DEEP_INPUT_FUSE", threads=1))
+        others = [self.other_kernels, self.other_options, self.verified, self.low_precision]
+        self.random.choice(others)(fused)
+
+    def other_kernels(self, fused):
+        """Any candidate on any number of threads, as a tuner might choose them."""
+
+        def choose(tuner, key, options, rehearse):
+            return self.random.choice(options)
+
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(Tuner, "choose", choose):
+            self.compare("other kernels", fused.bind(tune=True, cache_dir=folder, threads=2))
+
+    def other_options(self, fused):
+        names = [entry.pattern for entry in fused.report().fused]
+        options = self.random.choice(
+            [{"safe_accumulation": True}, {"disable_patterns": names[:1], "fold_budget_mb": 0}]
+        )
+        self.compare(str(options), fused.bind(threads=1, **options))
+
+    def verified(self, fused):
+        self.compare("verified", _verifying(fused))
+
+    def low_precision(self, fused):
+        """Each node is held to its subgraph. bfloat16 cannot overflow, and is held to eager too."""
+        dtype = self.random.choice(["bfloat16", "float16"])
+        fast = _verifying(fb.amp.convert_symbol(fused, dtype).get_backend_symbol("ONEDNN_AMP"))
+        for call, reference in self.eager.items():
+            if dtype == "bfloat16" and not call.is_extreme:
+                self.compare_call(dtype, fast, call, self.reference(call, torch.bfloat16))
+            elif reference:
+                _outcome(call, fast)
+        self.reached.update({f"pattern {x.pattern}" for x in fast.report().fused})
+        self.compare_saved(fast)
+
+    def compare(self, name, fast):
+        for call, reference in self.eager.items():
+            self.compare_call(name, fast, call, reference)
+        report = fast.report()
+        reached = [f"pattern {x.pattern}" for x in report.fused]
+        reached += [f"kernel {x.kernel}" for x in report.kernels if "torch:" not in x.kernel]
+        self.reached |= Counter(set(reached))
+
+    def compare_call(self, name, fast, call, reference):
+        where = f"{name}, {call}"
+        try:
+            answers = call.through(fast)
+        except fb.IdOutOfRangeError:
+            assert not reference, f"{where}: a good id was refused"
+            self.reached["calls with a bad id"] += 1
+            return
+        except fb.InputError as error:
+            # Sizes that take another path through the model are refused, by the limits alone.
+            if call.is_example or " has size " not in str(error):
+                raise AssertionError(f"{where}: {error}") from error
+            self.reached["calls whose sizes were refused"] += 1
+            return
+        assert reference, f"{where}: a bad id was let through"
+        if found := reference.difference(answers):
+            label = [*self.program.outputs, *self.program.inputs][found[0]]
+            raise AssertionError(f"{where}: {label} {found[1]}\n{fast.report()}")
+        self.reached["calls compared"] += 1
+
+    def compare_saved(self, fast):
+        with tempfile.TemporaryDirectory() as folder:
+            fast.save(Path(folder) / "model.fused")
+            loaded = fb.load(Path(folder) / "model.fused", threads=1)
+            call = list(self.eager)[-1]
+            before, after = _outcome(call, fast), _outcome(call, loaded)
+        if isinstance(before, str) or isinstance(after, str):
+            assert before == after
+        else:
+            torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
+        self.reached["files saved and loaded"] += 1
+
+
+def _verifying(symbol):
+    with mock.patch.dict(os.environ, FUSION_VERIFY="1"):
+        return symbol.bind(threads=1)
+
+
+def _outcome(call, model):
+    try:
+        return call.through(model)
+    except fb.InputError as error:
+        return str(error)

@@ -1,0 +1,124 @@
+"""PyTorch's own samples of each operator. Each matches eager, or is declined with a reason."""
+
+import functools
+import itertools
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusion_backend as fb
+from fusion_backend.frontend.aten import CONVERTERS
+from fusion_backend.frontend.tolerance import Reference
+from fusion_backend.graph.ops import INT8_OPS, OPS
+from tests.differential.recorder import in_place_of_export
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+# Their results are whatever the memory held.
+UNDEFINED = ("empty", "new_empty", "resize")
+REFUSALS = ("is in training mode", "as_strided reads", "branches on the values")
+# The first so many of an operator's samples. The other dtypes share most of float32's code.
+SAMPLES = {"float32": None, "int64": 12, "bool": 6, "uint8": 4, "bfloat16": 4, "float64": 2}
+
+
+@functools.cache
+def operators():
+    with torch.backends.__allow_nonbracketed_mutation():  # the import would freeze torch's flags
+        from torch.testing._internal.common_methods_invocations import op_db
+    return [info for info in op_db if not info.name.startswith(UNDEFINED)]
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.operators.add(func)
+        return func(*args, **(kwargs or {}))
+
+
+class Sample:
+    """A function of a sample's first `count` tensors. Any others are its constants."""
+
+    def __init__(self, function, sample, count=None):
+        self._function = function
+        self._leaves, self._tree = pytree.tree_flatten(
+            (sample.input, sample.args, sample.kwargs), lambda x: isinstance(x, torch.Size)
+        )
+        self._places = [n for n, x in enumerate(self._leaves) if torch.is_tensor(x)][:count]
+        self.inputs = tuple(self._leaves[n] for n in self._places)
+
+    def __call__(self, *inputs):
+        given = dict(zip(self._places, inputs, strict=True))
+        leaves = [given.get(n, x) for n, x in enumerate(self._leaves)]
+        first, args, kwargs = pytree.tree_unflatten(leaves, self._tree)
+        results = pytree.tree_leaves(self._function(first, *args, **kwargs))
+        return [x for x in results if torch.is_tensor(x)]
+
+    def through(self, model):
+        return model(*(x.clone() if x.is_contiguous() else x for x in self.inputs))
+
+    def is_ours(self):
+        """Whether it calls operators of our table alone, on dense tensors."""
+        try:
+            with torch._C._AutoDispatchBelowAutograd(), Calls() as calls:
+                results = self(*self.inputs)
+        except (RuntimeError, TypeError, AssertionError):  # some are for a GPU
+            return False
+        is_dense = all(x.layout == torch.strided for x in (*self.inputs, *results))
+        return is_dense and results and {str(x) for x in calls.operators} <= CONVERTERS.keys()
+
+
+def samples(dtype):
+    for info in operators():
+        if info.supports_dtype(getattr(torch, dtype), "cpu"):
+            torch.manual_seed(0)
+            found = info.sample_inputs("cpu", getattr(torch, dtype), set_seed=False)
+            for number, sample in enumerate(itertools.islice(found, SAMPLES[dtype])):
+                function = [info.op, *(alias.op for alias in info.aliases)][
+                    number % (1 + len(info.aliases))
+                ]
+                whole = Sample(function, sample)
+                if whole.is_ours():
+                    name = f"{info.full_name} {number}: {sample.summary()}"
+                    yield name, whole
+                    if len(whole.inputs) > 1 and dtype == "float32":
+                        yield f"{name}, with constants", Sample(function, sample, count=1)
+
+
+def outcome(sample, reached):
+    try:
+        with in_place_of_export():
+            symbol = fb.capture(sample.__call__, sample.inputs, dynamic_shapes={})
+    except fb.CaptureError as error:
+        if not any(reason in str(error) for reason in REFUSALS):
+            raise
+        return "refused"
+    reached.update(symbol.op_counts())
+    fast = symbol.bind(threads=1)
+    difference = Reference(lambda: sample.through(sample)).difference(sample.through(fast))
+    assert not difference, f"result {difference[0]} {difference[1]}"
+    assert all(entry.reason for entry in fast.report().torch_ops)
+    return "declined" if fast.report().torch_ops else "native"
+
+
+@pytest.mark.parametrize("dtype", SAMPLES)
+def test_each_sample_matches_eager_or_is_declined(dtype):
+    outcomes, reached, faults = Counter(), set(), []
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        for name, sample in samples(dtype):
+            try:
+                outcomes[outcome(sample, reached)] += 1
+            except Exception as error:
+                faults.append(f"{name}\n    {error!r}")
+    print(dtype, dict(outcomes))
+    assert not faults, "\n".join(faults)
+    assert outcomes["native"] > 100
+    if dtype == "float32":
+        from_no_float_operator = {"amp_cast", *INT8_OPS}
+        assert OPS.keys() - reached <= from_no_float_operator

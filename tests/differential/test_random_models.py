@@ -1,0 +1,71 @@
+"""Random models against eager, the same ones each time. `make fuzz` tries many more."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import fusion_backend as fb
+from fusion_backend.subgraph import registry
+from tests.differential.blocks import BLOCKS, write_program
+from tests.differential.calls import Call
+from tests.differential.check import check
+from tests.differential.recorder import in_place_of_export
+
+
+def programs(first=None):
+    return st.randoms(use_true_random=False).map(lambda choices: write_program(choices, first))
+
+
+def examples(count):
+    return settings(
+        max_examples=count,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+    )
+
+
+@pytest.mark.parametrize("first", BLOCKS)
+def test_models_of_fixed_sizes(first):
+    @examples(3)
+    @given(programs(first))
+    def matches_eager(program):
+        check(program, exported=False)
+
+    matches_eager()
+
+
+@examples(6)
+@given(programs())
+def test_exported_models_of_free_sizes(program):
+    check(program, exported=True)
+
+
+def recorded(program):
+    with in_place_of_export():
+        inputs = Call(program, 0, is_example=True).inputs()
+        return fb.capture(program.model(), inputs, dynamic_shapes={})
+
+
+def test_the_models_reach_every_pattern():
+    reached = Counter()
+    for seed in range(150):
+        if not (program := write_program(random.Random(seed))).mutates:
+            fused = recorded(program).get_backend_symbol("ONEDNN")
+            low = fb.amp.convert_symbol(fused, "bfloat16").get_backend_symbol("ONEDNN_AMP")
+            for symbol in (fused, low):
+                reached.update(x._fusion.pattern for x in symbol.nodes if x._fusion)
+    assert not [name for name in registry.pattern_names() if reached[name] < 2], reached
+
+
+@pytest.mark.slow
+def test_the_recorder_gives_the_ops_that_export_gives():
+    for seed in range(100):
+        program = write_program(random.Random(seed))
+        inputs = Call(program, 0, is_example=True).inputs()
+        exported = fb.capture(program.model(), inputs, dynamic_shapes={})
+        assert recorded(program).op_counts() == exported.op_counts(), program
