@@ -10,7 +10,7 @@ BUILT := $(VENV)/.built
 DEV := $(VENV)/.with-dev-serve
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint sanitize matrix bench clean
+.PHONY: demo test test-all lint fuzz sanitize matrix bench clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.with-core $(BUILT)
@@ -28,6 +28,17 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=patterns $(BIN)/lint-imports
+
+GRAPHS ?= 20000
+FUZZ_SECONDS ?= 1800
+FINDINGS = -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/
+
+fuzz: $(DEV)-fuzz $(BUILT)
+	$(BIN)/python -m pytest $(PARALLEL) -m slow tests/differential
+	$(BIN)/python -m tests.differential --graphs $(GRAPHS) $(ARGS)
+	mkdir -p build/fuzz/saved_file build/fuzz/request_body
+	$(BIN)/python -m fuzz.saved_file build/fuzz/saved_file $(FINDINGS)
+	$(BIN)/python -m fuzz.request_body build/fuzz/request_body $(FINDINGS)
 
 sanitize matrix: $(DEV) $(BUILT)
 	PATH="$(BIN):$$PATH" .ci/$@ $(PARALLEL) $(ARGS)
