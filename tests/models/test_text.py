@@ -3,7 +3,8 @@ import torch
 import transformers as hf
 from torch import nn
 
-from tests.helpers import Lambda
+import fusion_backend as fb
+from tests.helpers import Lambda, randomise
 from tests.models.tools import ATTENTION, EMBEDDING, FC, RESIDUAL, check_model, text
 from tests.models.tools import text_in_two_segments as pairs
 
@@ -56,6 +57,18 @@ def test_transformer_encoder(norm_first):
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=not norm_first)
     expect = {**NOTHING_LEFT, ATTENTION: 2, FC: 8, RESIDUAL: 0 if norm_first else 4, "relu": 0}
     check_model(model, inputs, expect)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_padded_rows_are_those_of_the_ordinary_path_where_eager_takes_the_fast_one():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = randomise(nn.TransformerEncoder(layer, 1)), torch.randn(2, 4, 8)
+    padding = {"src_key_padding_mask": torch.arange(4) >= torch.tensor([[4], [2]])}
+    ordinary = model(x, **padding)  # gradients turn the fast path off
+    with torch.no_grad():
+        assert not model(x, **padding)[1, 2:].any()
+        fast = fb.optimize(model, x, padding, dynamic_shapes={})
+        torch.testing.assert_close(fast(x, **padding), ordinary)
 
 
 RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 32}

@@ -94,6 +94,13 @@ def test_addend_broadcasts_along_its_own_axes(shape, is_constant):
     assert_one_node(check_fusion(model, x if is_constant else (x, z), expect={CONV: 1}))
 
 
+def test_addend_larger_than_the_result_stays_out():
+    inputs = torch.randn(1, 8, 1, 1), torch.randn(2, 8, 5, 5)
+    model = Lambda(lambda x, z, conv: conv(x) + z, nn.Conv2d(8, 8, 1))
+    fast = check_fusion(model, inputs, expect={CONV: 1, "add": 1}, dynamic_shapes={})
+    assert "larger than" in reason_for(fast, "add")
+
+
 def test_zero_padding_joins_the_conv():
     def model(x, conv):
         return conv(F.pad(x, (0, 1, 4, 2)))
