@@ -9,7 +9,6 @@ from fusion_backend.artifact import values
 from fusion_backend.artifact.values import Json, expect, part, typed
 from fusion_backend.artifact.weights import WeightWriter, decode_dtype
 from fusion_backend.calling.arguments import Described
-from fusion_backend.decline import Decline
 from fusion_backend.errors import ArtifactError
 from fusion_backend.graph import Fusion, Graph, Node
 from fusion_backend.graph.build import placeholder
@@ -124,8 +123,8 @@ class GraphReader:
         # Code is never in the file. The pattern that is installed here makes its kernel again.
         try:
             fused = installed.create_node(subgraph)
-        except Decline as reason:
-            return self._without(name, pattern, subgraph, f"the installed pattern says: {reason}")
+        except Exception as error:  # it declines, or is broken: neither is the file's fault
+            return self._without(name, pattern, subgraph, f"the installed one raises {error!r}")
         if fused.op != op:
             return self._without(name, pattern, subgraph, f"the installed one makes {fused.op}")
         return Fusion(pattern, subgraph, fused.body or subgraph, fused.kernel)

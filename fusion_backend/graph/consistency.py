@@ -131,6 +131,8 @@ def _dtypes_fit(node: Node) -> bool:
         return node.dtype in (_BYTES if node.op == "quantize" else dtypes.FLOATS)
     if node.op in COMPARISONS and node.dtype != "bool":
         return False
+    if node.op in ("and", "or", "xor", "not") and node.dtype in dtypes.FLOATS:
+        return False
     found = {*types} if node.op in COMPARISONS else {*types, node.dtype}
     # In mixed precision a number or a mask keeps float32, and a layer may write it.
     return len(found) == 1 or (found <= dtypes.FLOATS and node.kind != "view")

@@ -11,12 +11,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import Progress
+from typing import TYPE_CHECKING
 
 from fusion_backend import native
 from fusion_backend.onednn import Library
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 # What one model may spend. After that, the rules choose.
 BUDGET_SECONDS = 20.0
@@ -40,6 +41,9 @@ class Tuner:
     @contextlib.contextmanager
     def showing_progress(self, layers: int) -> Iterator[None]:
         """For the making of one plan. The bar appears only if something has to be measured."""
+        from rich.console import Console  # a process that only loads and answers does not wait
+        from rich.progress import Progress
+
         console = Console(stderr=True)
         self._progress = Progress(
             console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal

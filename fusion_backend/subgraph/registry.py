@@ -104,7 +104,7 @@ def _load_plugins() -> None:
         before = dict(_backends)
         try:
             entry.load()()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             _backends.clear()
             _backends.update(before)
             warnings.warn(f"the plugin {entry.name!r} is left out: {error!r}", stacklevel=1)

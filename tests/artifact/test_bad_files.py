@@ -103,6 +103,7 @@ def size(text):
         (setting("softmax", attrs={"axis": {"size": "d0 - 1"}}), "cannot depend on a free size"),
         (setting("softmax", attrs={}), "takes the attributes ['axis']"),
         (setting("softmax", dtype="int8"), "cannot make int8 of float32"),
+        (setting("relu", op="not"), "cannot make float32 of float32"),
         (setting("softmax", dtype="load"), "'load' is no dtype"),
         (setting("linear", inputs=[0, "users.weight"]), "cannot take the shapes"),
         (setting("select", attrs={"axis": 1, "index": 99}), "has no 99 on axis 1"),

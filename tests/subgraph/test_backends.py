@@ -112,12 +112,12 @@ def test_a_bad_registration_is_refused(name, properties, error):
     assert fb.list_backends() == before
 
 
-def half_registers():
-    fb.register_backend("HALF")
-    raise RuntimeError("no licence")
+@pytest.mark.parametrize("failure", [RuntimeError, SystemExit])
+def test_a_broken_plugin_is_named_and_the_rest_works(monkeypatch, failure):
+    def half_registers():
+        fb.register_backend("HALF")
+        raise failure("no licence")
 
-
-def test_a_broken_plugin_is_named_and_the_rest_works(monkeypatch):
     found = list(metadata.entry_points(group="fusion_backend.patterns"))
     broken = type("Entry", (), {"name": "acme", "module": "acme", "load": lambda _: half_registers})
     monkeypatch.setattr(metadata, "entry_points", lambda group: [broken(), *found])
