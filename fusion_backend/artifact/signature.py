@@ -132,6 +132,7 @@ def _decode_limits(entry: Json, graph: Graph) -> Limits:
             part(x, "lowest", int),
             None if x["highest"] is None else part(x, "highest", int),
             part(x, "why", str),
+            None if x.get("traced") is None else part(x, "traced", int),
         )
         for name, x in part(entry, "ranges", dict).items()
     }

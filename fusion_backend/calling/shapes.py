@@ -26,6 +26,7 @@ class Range:
     lowest: int = 0
     highest: int | None = None
     why: str = ""  # the cause of `lowest`, where the model's code does not make it plain
+    traced: int | None = None  # its size in the trace, for made-up inputs
 
     def __contains__(self, size: int) -> bool:
         return self.lowest <= size and (self.highest is None or size <= self.highest)

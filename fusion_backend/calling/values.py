@@ -43,14 +43,15 @@ def conform(spec: TensorSpec, array: Array) -> Array:
 def made_up(limits: Limits, sizes: Mapping[str, int] | None = None, fill: int = 0) -> list[Array]:
     """Inputs that fit the signature, full of one number: 0 is an id that every table has.
 
-    A free dimension that `sizes` lacks is small. Raises InputError if no such size is allowed.
+    Unless `sizes` says otherwise, the batch is 1 and the other free dimensions are as they were
+    traced. Raises InputError if neither these nor some other likely sizes are allowed.
     """
     refusals = []
-    for likely, first in itertools.product(_LIKELY_SIZES, (1, None)):
-        chosen = dict.fromkeys(limits.ranges, likely)
+    for likely, first in itertools.product((None, *_LIKELY_SIZES), (1, None)):
+        chosen = {name: likely or x.traced or 1 for name, x in limits.ranges.items()}
         chosen |= {name: first for name in batch_names(limits) if first}
         for name, allowed in limits.ranges.items():
-            chosen[name] = max(min(chosen[name], allowed.highest or likely), allowed.lowest)
+            chosen[name] = max(min(chosen[name], allowed.highest or chosen[name]), allowed.lowest)
         chosen |= sizes or {}
         tensors = [
             np.broadcast_to(

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import typer
-from rich.text import Text
 
 from fusion_backend.cli import info as machine_info
+from fusion_backend.cli.bench import bench
+from fusion_backend.cli.explain import explain
 from fusion_backend.cli.flags import Json
-from fusion_backend.cli.output import make_console
+from fusion_backend.cli.optimize import optimize
+from fusion_backend.cli.output import complain, make_console
+from fusion_backend.cli.run import run
 from fusion_backend.cli.serve import serve
 from fusion_backend.config import SETTINGS
 from fusion_backend.errors import FusionError
@@ -23,6 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+for command in (optimize, run, bench, explain, serve):
+    app.command(no_args_is_help=True)(command)
 
 
 @app.command()
@@ -32,12 +37,9 @@ def demo(
     full: Annotated[bool, typer.Option("--full", help="List every node of both graphs.")] = False,
 ) -> None:
     """Fuse a Wide & Deep model, and compare its answers and its speed with eager PyTorch's."""
-    from fusion_backend.cli.demo import run
+    from fusion_backend.cli import demo
 
-    run(make_console(), backend, threads, full)
-
-
-app.command()(serve)
+    demo.run(make_console(), backend, threads, full)
 
 
 @app.command()
@@ -51,10 +53,11 @@ def info(as_json: Json = False) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0, with 1 if the work fails, or with 2 for a mistake in the arguments."""
+    """Exits with 0, 1 if the work fails, 2 for a mistake in the arguments, or 130 on Ctrl-C."""
     try:
         app(arguments, prog_name="fusion-backend")
+    except MemoryError as error:
+        complain(f"out of memory: {error}".removesuffix(": "))
     except (FusionError, OSError) as error:
-        message = Text.assemble(("error: ", "bold red"), str(error))
-        make_console(stderr=True).print(message, soft_wrap=True)
-        raise SystemExit(1) from None
+        complain(str(error))
+    raise SystemExit(1)

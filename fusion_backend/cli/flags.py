@@ -10,6 +10,23 @@ import typer
 from fusion_backend import config
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A .fused file, a .pt2 file, or module:function.")
+]
+INPUT_HELP = "A .npz, .npy or JSON file, or - for stdin. NAME=FILE says which input a file is."
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="FILE",
+        help=f"{INPUT_HELP} Default: the model's example, else made-up values.",
+    ),
+]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="DIM=N", help="The size of a free dimension, such as d1=128."),
+]
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,8 +1,10 @@
 """A program that was exported before it reached us, in memory or in a .pt2 file."""
 
 import inspect
+import logging
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,11 +28,22 @@ _ABOUT_LAYOUT = re.compile(r"!= [01]$|\.stride\(\)|\.storage_offset\(\)")
 
 
 def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
+    causes: list[object] = []
+
+    # Torch logs the real cause with its traceback, and then fails to read an older format.
+    def keep_cause(record: logging.LogRecord) -> bool:
+        causes.extend(record.exc_info[1:2] if record.exc_info else ())
+        return not record.exc_info
+
+    (log := logging.getLogger("torch.export")).addFilter(keep_cause)
     try:
         with open(path, "rb") as file:
             return torch.export.load(file)
     except Exception as error:
-        raise CaptureError(f"cannot read {os.fspath(path)!r} as a .pt2 file: {error}") from error
+        cause = causes[0] if causes and not isinstance(error, zipfile.BadZipFile) else error
+        raise CaptureError(f"cannot read {os.fspath(path)!r} as a .pt2 file: {cause}") from error
+    finally:
+        log.removeFilter(keep_cause)
 
 
 def trace_of_program(program: ExportedProgram) -> Trace:

@@ -54,12 +54,11 @@ class Sizes:
 
         free = [size for x in inputs for size in x.shape if isinstance(size, torch.SymInt)]
         self._environment = free[0].node.shape_env if free else None
-        expressions = [size.node.expr for size in free]
-        for expression in sorted(expressions, key=lambda e: not e.is_Symbol):
-            if not self._is_known(expression):
-                self._name(expression)
+        for size in sorted(free, key=lambda size: not size.node.expr.is_Symbol):
+            if not self._is_known(size.node.expr):
+                self._name(size.node.expr, size.node.hint)
 
-    def _name(self, expression: Any) -> None:
+    def _name(self, expression: Any, traced: Any) -> None:
         """Name an input's size. Mostly that is a symbol, but it may be one such as 2 * s + 1."""
         name = sympy.Symbol(f"d{len(self.ranges)}", integer=True)
         unknown, *others = expression.free_symbols - self._values.keys()
@@ -78,7 +77,8 @@ class Sizes:
         bounds = bounds or self._environment.bound_sympy(expression)
         highest = int(bounds.upper) if bounds.upper < 2**62 else None
         # Export takes every size to be at least 2. Capture finds out by trying whether it must be.
-        self.ranges[name.name] = Range(int(bounds.lower) if bounds.lower > 2 else 0, highest)
+        lowest = int(bounds.lower) if bounds.lower > 2 else 0
+        self.ranges[name.name] = Range(lowest, highest, traced=traced and int(traced))
 
     def _is_known(self, expression: Any) -> bool:
         return bool(expression.free_symbols <= self._values.keys())

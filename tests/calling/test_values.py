@@ -57,6 +57,12 @@ def test_made_up_inputs_keep_to_ranges_and_conditions():
         made_up(limits, {"d1": 20})
 
 
+def test_made_up_inputs_have_one_row_of_the_traced_size():
+    ranges = {"d0": Range(traced=8), "d1": Range(traced=224)}
+    limits = Limits((TensorSpec("x", "float32", (Dim("d0"), Dim("d1"))),), ranges)
+    assert made_up(limits)[0].shape == (1, 224)
+
+
 def test_a_call_is_made_from_flat_tensors():
     given = {
         "a": Entries("a", {"k": Tensor("a.k"), 2: Items("a.2", (Tensor("a.2.0"),))}),

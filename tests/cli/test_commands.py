@@ -5,31 +5,14 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from fusion_backend import config, onednn
-from fusion_backend.cli import demo, main
+from fusion_backend.cli import demo
 
 
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """Runs a command in this process, and gives its exit code, its output and its errors."""
-    for setting in config.SETTINGS:
-        if setting.name != "onednn_library":
-            for variable in setting.variables:
-                monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.delenv("FORCE_COLOR", raising=False)
+@pytest.fixture(autouse=True)
+def short_demo(monkeypatch):
     monkeypatch.setattr(demo, "_MOST_CALLS_IN_A_ROUND", 1)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main(arguments)
-        return ended.value.code, *capsys.readouterr()
-
-    threads = torch.get_num_threads()
-    yield run
-    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["demo", "--help"], ["info"]])

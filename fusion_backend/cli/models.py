@@ -1,0 +1,141 @@
+"""What MODEL names on a command line: a saved model, a .pt2 file, or `module:function`."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import fusion_backend as fb
+from fusion_backend import config
+from fusion_backend.calling.tensors import dtype_name, is_torch
+from fusion_backend.cli.output import progress
+from fusion_backend.errors import CaptureError, FusionError, suggest
+from fusion_backend.graph import Array, dtypes
+from fusion_backend.subgraph.backends import choose_backends
+
+_FUNCTION = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+)")
+_OTHER_FORMATS = {".bin", ".ckpt", ".onnx", ".pkl", ".pt", ".pth", ".py", ".safetensors"}
+_SOURCES = "a .pt2 file from torch.export.save, or module:function"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that is yet to be captured, and its example."""
+
+    model: Any
+    args: Any = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    is_exported: bool = False
+
+    def example(self, symbol: fb.Symbol) -> list[Array] | None:
+        """An array for each input. A .pt2 file need not have kept its example."""
+        from fusion_backend.frontend.arrays import to_array
+
+        if self.is_exported and self.args is None:
+            return None
+        args = self.args if type(self.args) is tuple else () if self.args is None else (self.args,)
+        tensors = symbol._interface.arguments.read(args, self.kwargs)
+        return [
+            to_array(x).view(dtypes.numbers(dtype_name(x))) if is_torch(x) else x for x in tensors
+        ]
+
+
+def is_source(model: str) -> bool:
+    return model.lower().endswith(".pt2") or (
+        _FUNCTION.fullmatch(model) is not None and not os.path.exists(model)
+    )
+
+
+def open_model(model: str, options: Mapping[str, Any]) -> tuple[fb.FusedModel, Source | None]:
+    """A source is fused in float32."""
+    if is_source(model):
+        symbol, source = capture(model, options)
+        with progress("Fusing"):
+            return symbol.bind(**options), source
+    if Path(model).suffix.lower() in _OTHER_FORMATS:
+        raise CaptureError(f"cannot use {model!r}: expected a .fused file, {_SOURCES}")
+    return fb.load(model, **options), None
+
+
+def capture(
+    model: str, options: Mapping[str, Any], outputs: Sequence[str] | None = None
+) -> tuple[fb.Symbol, Source]:
+    if not is_source(model):
+        raise CaptureError(f"cannot capture {model!r}: expected {_SOURCES}")
+    choose_backends(config.resolve(options))  # a wrong name should not wait for the export
+    if importlib.util.find_spec("torch") is None:
+        raise CaptureError(f"capturing {model!r} needs torch, which is not installed")
+    # What a model's code prints must not end up in a script's JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        with progress(f"Reading {model}"):
+            source = _exported(model) if model.lower().endswith(".pt2") else _built(model)
+        with progress("Capturing"):
+            symbol = fb.capture(
+                source.model, source.args, source.kwargs, output_names=outputs, **options
+            )
+    return symbol, source
+
+
+@contextlib.contextmanager
+def running(fast: fb.FusedModel) -> Iterator[None]:
+    """An operator of torch may refuse its input with an error of any kind."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, FusionError | MemoryError) or not fast.report().torch_ops:
+            raise
+        raise fb.InputError(f"torch refused these inputs: {error}") from error
+
+
+def _exported(path: str) -> Source:
+    from fusion_backend.frontend.exported import load_program
+
+    program = load_program(path)
+    args, kwargs = program.example_inputs or (None, {})
+    return Source(program, args, kwargs, is_exported=True)
+
+
+def _built(model: str) -> Source:
+    module_name, _, name = model.rpartition(":")
+    folder = Path.cwd()
+    if module_name.endswith(".py"):
+        if not (path := Path(module_name)).is_file():
+            raise CaptureError(f"there is no file {module_name!r}")
+        folder, module_name = path.resolve().parent, path.stem
+    sys.path.insert(0, str(folder))
+    with _users_code(f"importing {module_name}"):
+        module = importlib.import_module(module_name)
+    if not callable(function := getattr(module, name, None)):
+        known = [x for x, value in vars(module).items() if callable(value) and x[0] != "_"]
+        where = getattr(module, "__file__", None) or module_name
+        hint = f" {suggest(name, known)}" if known else ""
+        raise CaptureError(f"{where} has no function {name!r}.{hint}")
+    with _users_code(f"{name}()"):
+        result = function()
+    if not (isinstance(result, tuple) and len(result) in (2, 3)):
+        raise CaptureError(
+            f"{name}() returned {type(result).__name__}; expected (model, example_inputs) "
+            "or (model, example_inputs, example_kwargs)"
+        )
+    return Source(result[0], result[1], (result[2] if result[2:] else None) or {})
+
+
+@contextlib.contextmanager
+def _users_code(what: str) -> Iterator[None]:
+    """In place of a traceback, the error and the line of the user's that led to it."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        ours = (__file__, importlib.__file__, "<")
+        files = [frame.filename for frame in frames if not frame.filename.startswith(ours)]
+        lines = [frame.lineno for frame in frames if frame.filename in files[:1]]
+        place = f" at {files[0]}, line {lines[-1]}" if files else ""
+        raise CaptureError(f"{what} raised {type(error).__name__}{place}: {error}") from error

@@ -1,0 +1,67 @@
+"""`fusion-backend optimize`: from a model's code or its .pt2 file to one saved file."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusion_backend import artifact
+from fusion_backend.amp.precision import Precision
+from fusion_backend.cli import signature
+from fusion_backend.cli.flags import Json, with_options
+from fusion_backend.cli.models import capture
+from fusion_backend.cli.output import progress, warn
+from fusion_backend.cli.writing import check_target
+
+
+@with_options
+def optimize(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A .pt2 file, or module:function or file.py:function, where the function "
+            "returns (model, example_inputs).",
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", dir_okay=False, help="The .fused file to write.")
+    ],
+    precision: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A node, or a glob of modules, that keeps float32."),
+    ] = None,
+    output_names: Annotated[
+        list[str] | None,
+        typer.Option("--output-name", metavar="NAME", help="Keep this output, and prune the rest."),
+    ] = None,
+    as_json: Json = False,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Capture and fuse a model, and save it as one file."""
+    check_target(output, "--output", [model])
+    chosen = Precision(precision, exclude or ())
+    symbol, source = capture(model, options, output_names or None)
+    with progress("Fusing"):
+        fast = chosen.bind(symbol, options)
+    with progress(f"Writing {output}"):
+        fast.save(output)
+
+    report, summary, size = fast.report(), artifact.summary(fast), output.stat().st_size
+    if source.is_exported and not fast._interface.limits.ranges:
+        warn("every size is fixed. For other batches, export the model with dynamic_shapes")
+    if report.torch_ops:
+        warn("this file needs torch to run. `fusion-backend explain` says for which nodes, and why")
+    if as_json:
+        facts = {"bytes": size, "precision": summary.precision, **signature.to_dict(fast)}
+        print(json.dumps({"path": str(output), **facts, "report": report.to_dict()}, indent=2))
+        return
+    print(signature.as_text(fast))
+    print(
+        f"\nNodes: {len(symbol.nodes)} -> {len(fast.symbol.nodes)}, "
+        f"{len(report.fused)} fused, {len(report.torch_ops)} in torch"
+    )
+    print(f"Saved {size / 1e6:,.1f} MB in {summary.precision}")

@@ -1,0 +1,105 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusion_backend as fb
+from fusion_backend import config
+from fusion_backend.drawing.cards import precision
+from tests.cli import recipes
+
+RANKER = "tests.cli.recipes:ranker"
+
+
+def test_a_function_becomes_a_file_with_eagers_answers(run):
+    code, out, err = run("optimize", RANKER, "-o", "m.fused", "--json")
+    facts = json.loads(out)
+    assert (code, facts["bytes"]) == (0, Path("m.fused").stat().st_size)
+    assert facts["inputs"][0] == {"name": "ids", "dtype": "int64", "shape": ["d0", 2]}
+    assert "building" in err
+    model, inputs = recipes.ranker()
+    fast = fb.load("m.fused")
+    assert fast.symbol.op_counts()["sg_onednn_fully_connected"] == 2
+    torch.testing.assert_close(fast(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("is_free", [True, False])
+def test_a_pt2_file_and_a_warning_where_its_batch_is_fixed(run, is_free):
+    model, inputs = recipes.ranker()
+    shapes = [{0: torch.export.Dim("batch")}] * 2 if is_free else None
+    torch.export.save(torch.export.export(model, inputs, dynamic_shapes=shapes), "m.pt2")
+    code, out, err = run("optimize", "m.pt2", "-o", "m.fused")
+    assert (code, "every size is fixed" in err) == (0, not is_free)
+    assert "0 in torch" in out
+    torch.testing.assert_close(fb.load("m.fused")(*inputs), model(*inputs))
+    assert "the model's example" in run("explain", "m.pt2")[1]
+
+
+def test_precision_exclusions_outputs_and_options_reach_the_file(run, monkeypatch):
+    monkeypatch.setenv("FUSION_SUBGRAPH_BACKEND", "NONE")
+    flags = "--precision bfloat16 --exclude he* --output-name score --backend ONEDNN"
+    assert run("optimize", RANKER, "-o", "m.fused", *flags.split(), "--safe-accumulation")[0] == 0
+    monkeypatch.delenv("FUSION_SUBGRAPH_BACKEND")
+    fast = fb.load("m.fused")
+    layers = {x.module_path: precision(x) for x in fast.symbol.nodes if "fully_connected" in x.op}
+    assert layers == {"hidden": "bfloat16", "head": "float32"}
+    assert [output.name for output in fast.outputs] == ["score"]
+    assert fast.report().safe_accumulation
+
+
+def test_a_file_in_another_folder_may_import_its_neighbours(run):
+    Path("my models").mkdir()
+    Path("my models/neighbour_of_net.py").write_text("from tests.cli.recipes import logarithm")
+    Path("my models/some_net.py").write_text("from neighbour_of_net import logarithm as make")
+    assert run("optimize", "my models/some_net.py:make", "-o", "m.fused")[0] == 0
+    assert fb.load("m.fused")(torch.ones(1, 3)).tolist() == [[0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("absent.pt2", 1, "No such file"),
+        ("junk.pt2", 1, "cannot read 'junk.pt2' as a .pt2 file"),
+        ("weights.pth", 1, "expected a .pt2 file from torch.export.save, or module:function"),
+        ("absent.py:make", 1, "there is no file 'absent.py'"),
+        ("absent_module:make", 1, "No module named 'absent_module'"),
+        ("typo.py:make", 1, "importing typo raised SyntaxError"),
+        ("tests.cli.recipes:rankr", 1, "no function 'rankr'. Did you mean ranker?"),
+        ("tests.cli.recipes:no_example", 1, "returned Ranker; expected (model, example_inputs)"),
+        ("tests.cli.recipes:broken", 1, f"raised RuntimeError at {recipes.__file__}, line"),
+        ("tests.cli.recipes:training", 1, "eval()"),
+        ("tests.cli.recipes:in_torch --strict", 1, "would run in torch"),
+        (f"{RANKER} --backend ONEDN", 1, "Did you mean ONEDNN?"),
+        (f"{RANKER} --output-name scor", 1, "Did you mean score?"),
+        (f"{RANKER} --precision fp8", 1, "precision must be"),
+        (f"{RANKER} --threads 0", 2, "a whole number from 1 up"),
+        (f"{RANKER} -o absent/m.fused", 2, "there is no folder 'absent'"),
+        ("junk.pt2 -o ./junk.pt2", 2, "is also read"),
+        ("typo.py:make -o typo.py", 2, "is also read"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_loses_no_file(run, caplog, arguments, status, message):
+    files = {"junk.pt2": "junk", "typo.py": "def (", "m.fused": "earlier"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    code, out, err = run("optimize", "-o", "m.fused", *arguments.split())
+    assert (code, out) == (status, "")
+    assert message in err
+    assert "Traceback" not in err + caplog.text
+    assert {name: Path(name).read_text() for name in files} == files
+
+
+@pytest.mark.parametrize("command", ["optimize", "run", "bench", "explain"])
+def test_help_has_every_option_and_its_variable(run, command):
+    code, out, _ = run(command, "--help")
+    assert code == 0
+    for setting in filter(lambda x: x.is_option, config.SETTINGS):
+        assert f"--{setting.name.replace('_', '-')}" in out
+        assert setting.variables[0] in out
+
+
+def test_ctrl_c_exits_with_130_and_writes_nothing(run):
+    Path("impatient.py").write_text("def make(): raise KeyboardInterrupt")
+    assert run("optimize", "impatient:make", "-o", "m.fused")[0] == 130
+    assert not Path("m.fused").exists()
