@@ -104,6 +104,8 @@ def replacement(choose, old, everywhere):
     """Mostly a value like the old one, which gets past the first checks."""
     if type(old) is int and choose([True, True, True, False]):
         return choose([old + 1, old - 1, old * 2, *NUMBERS])
+    if type(old) is float and choose([True, True, False]):
+        return choose([0.0, -old, 1e39, 1e-46, {"float": "nan"}, {"float": "-inf"}, *NUMBERS])
     if type(old) is bool:
         return not old
     owner, key = choose(everywhere)
@@ -117,7 +119,10 @@ def change(choose, header):
     everywhere = list(places(header))
     # Names and reasons are most of the document, and mean the least.
     meaningful = [x for x in everywhere if x[1] not in ("name", "module", "reason", "node")]
-    owner, key = choose(choose([meaningful] * 7 + [everywhere]))
+    # A changed attribute often leaves the shapes right, and so reaches a kernel.
+    attrs = [x[key] for x, key in everywhere if key == "attrs" and isinstance(x[key], dict)]
+    in_attrs = [place for each in attrs for place in places(each)] or everywhere
+    owner, key = choose(choose([meaningful, in_attrs] * 4 + [everywhere]) or everywhere)
     old, how = owner[key], choose(["set"] * 4 + ["set all", "as its like", "drop", "repeat"])
     if how == "drop":
         del owner[key]

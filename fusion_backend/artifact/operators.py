@@ -35,10 +35,11 @@ _CHECKED_PRIVATE = re.compile(
     r"|adaptive_avg_pool[23]d|upsample_(nearest_exact[123]d|bi(linear|cubic)2d_aa)"
     r"|native_batch_norm_legit_no_training|linalg_check_errors)"
 )
-# Files, and kernels that take indices, pointers or packed memory on trust.
+# Files, memory that nothing wrote, and kernels that take indices or packed memory on trust.
 _UNSAFE = re.compile(
-    r"file|backward|sparse|unsafe|quantize|^q_|^(set|resize|record_stream|pin_memory)(_|$)"
+    r"file|empty|backward|sparse|unsafe|quantize|^q_|^(set|resize|record_stream|pin_memory)(_|$)"
     r"|mkldnn|cudnn|miopen|fbgemm|thnn|slow_conv|batch_norm_(elemt|gather|stats|update)"
+    r"|^native_batch_norm|ctc_loss|fractional_max_pool|ldl_solve|segment_reduce"
 )
 _CONSTANTS = torch.dtype | torch.layout | torch.memory_format
 
@@ -56,7 +57,7 @@ def _why_refused(name: str) -> str | None:
     if not isinstance(operator, torch._ops.OpOverload):
         return f"is not an operator of torch {torch.__version__}"
     # TorchScript's built-ins, such as `save`, share the namespace but are not dispatched.
-    if not torch._C._dispatch_has_kernel(operator.name()):
+    if not torch._C._dispatch_has_kernel(operator._name):
         return "is not an operator on tensors"
     if operator._schema.is_mutable:
         return "changes its arguments"

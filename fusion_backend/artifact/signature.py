@@ -36,7 +36,7 @@ from fusion_backend.calling.shapes import Limits, Range, TensorSpec
 from fusion_backend.graph import Array, Dim, Graph, Node, dtypes
 from fusion_backend.graph.build import constant
 
-_KINDS = {kind.name.lower(): kind for kind in type(inspect.Parameter.KEYWORD_ONLY)}
+_KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
 _OUTPUTS = {"output": Output, "squeezed": Squeezed, "number": Number}
 _CONTAINERS: dict[str, tuple[type, Any]] = {
     "tuple": (tuple, "items"),
@@ -136,6 +136,7 @@ def _decode_limits(entry: Json, graph: Graph) -> Limits:
         )
         for name, x in part(entry, "ranges", dict).items()
     }
+    expect(all((x.traced or 0) >= 0 for x in ranges.values()), "a traced size is negative")
     conditions = tuple(map(values.decode_dim, part(entry, "conditions", list)))
     sizes = [size for spec in specs for size in spec.shape if isinstance(size, Dim)]
     free = {size.text for size in sizes if size.is_name}

@@ -27,7 +27,8 @@ def numbers(dtype: str) -> np.dtype[Any]:
         return storage(dtype)
     import ml_dtypes  # here, so that a model without bfloat16 does not wait for it
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def largest(dtype: str) -> float:

@@ -16,7 +16,7 @@ _Rule: TypeAlias = Callable[..., Sequence[int]]
 
 
 def _is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and type(value) is not bool and abs(int(value)) <= 1 << 63
+    return type(value) is not bool and isinstance(value, Integral) and abs(int(value)) <= 1 << 63
 
 
 def _are_whole(lowest: int) -> Callable[[Any], bool]:

@@ -159,7 +159,7 @@ def test_pure_operator_of_aten_runs(saved, bad):
         *("aten.manual_seed.default", "aten.add_.Tensor", "aten.add.out", "aten.add.__class__"),
         *("aten._reshape_alias.default", "aten.embedding_dense_backward.default"),
         *("aten.sparse_coo_tensor.indices", "aten.nothing.default", "prims.abs.default"),
-        "higher_order.auto_functionalized_v2",
+        *("aten.empty_like.default", "higher_order.auto_functionalized_v2"),
     ],
 )
 def test_no_other_operator_is_loaded_at_any_depth(saved, bad, op):
