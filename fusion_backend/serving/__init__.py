@@ -3,7 +3,7 @@
     supervisor  worker          the processes of `fusion-backend serve`,
     ports  channel              and their sockets
     ray                         the same routes from Ray Serve's replicas
-    asgi  bodies                HTTP
+    connection  asgi  bodies    HTTP
     rpc  messages               gRPC
     service  batching  metrics  the models by name, whatever the transport
     files  model  tensors       a model: its file, its call, and its tensors on the wire

@@ -10,7 +10,7 @@ model takes, so a call whose shapes were quick last time runs on the loop itself
 import asyncio
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
-from time import monotonic
+from time import monotonic, thread_time
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -165,13 +165,13 @@ class Batcher:
 
     def _run(self, batch: list[_Call]) -> _Outcome:
         """Never raises. If a batch fails, each request runs alone and meets only its own fault."""
-        start = monotonic()
+        start = thread_time()  # which a pause of the whole process does not count in
         answers: Sequence[_Answer | Refusal] | None = None
         if len(batch) > 1 and self._batches:
             answers = self._run_together(batch)
         if answers is None:
             answers = [self._run_alone(call) for call in batch]
-        return answers, monotonic() - start
+        return answers, thread_time() - start
 
     def _run_alone(self, call: _Call) -> _Answer | Refusal:
         try:

@@ -99,8 +99,9 @@ class Supervisor:
         for child in self._children.values():
             child.pipe.close()
             snapshots += filter(None, [child.loading, *child.given.values()])
-        for file in (ours, *self._tables.values(), *(snapshot.copy for snapshot in snapshots)):
+        for file in (*self._tables.values(), *(snapshot.copy for snapshot in snapshots)):
             file.close()
+        ours.close()
         ports = self._ports
         ports.close(but=ports.http[index])
         Worker(index, theirs, ports.http[index], ports.address, self._settings, self._loader).run()

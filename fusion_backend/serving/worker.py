@@ -8,33 +8,23 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import uvicorn
 import uvloop
 
 from fusion_backend.errors import FusionError
 from fusion_backend.serving import channel
-from fusion_backend.serving.asgi import App
+from fusion_backend.serving.connection import HttpServer
 from fusion_backend.serving.files import Snapshot
 from fusion_backend.serving.metrics import Counters
 from fusion_backend.serving.model import Loader
-from fusion_backend.serving.ports import BACKLOG
 from fusion_backend.serving.service import Service
 from fusion_backend.serving.settings import Address, Settings
 
 # For so long a draining worker still answers, and ends each connection with its answer. To close
 # one that is idle would lose a request that is already on its way.
 _LINGER_SECONDS = 0.5
-_KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, so that it closes first
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
 
 class Worker:
@@ -52,7 +42,7 @@ class Worker:
         self._index, self._orders, self._socket = index, orders, http
         self._address, self._loader = address, loader
         self._service = Service(settings)
-        self._http = _HttpServer(_configure(self._service, address))
+        self._http = HttpServer(self._service, address)
         self._http_task: asyncio.Task[None] | None = None
         self._grpc: Any = None
 
@@ -122,24 +112,3 @@ class Worker:
         if self._grpc is not None:
             await self._grpc.stop(self._service.settings.timeout)
         await self._http_task
-
-
-def _configure(service: Service, address: Address) -> uvicorn.Config:
-    return uvicorn.Config(
-        App(service),
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        interface="asgi3",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=int(service.settings.timeout) + 1,
-        ssl_certfile=address.tls_cert,
-        ssl_keyfile=address.tls_key,
-    )

@@ -19,6 +19,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import fusion_backend as fb
 from examples import census
 from fusion_backend.cli import main
+from fusion_backend.serving.connection import MAX_HEAD
 from tests.examples.test_census import ADULT
 from tests.helpers import randomise
 from tests.models.tools import text
@@ -141,6 +142,27 @@ def test_a_body_past_the_limit_is_refused_before_it_is_sent(server):
     with socket.create_connection(("127.0.0.1", server.port)) as raw:
         raw.sendall(b"POST /v2/models/census/infer HTTP/1.1\r\ncontent-length: 99999999999\r\n\r\n")
         assert raw.recv(99).startswith(b"HTTP/1.1 413")
+
+
+def test_headers_past_the_limit_are_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as raw:
+        raw.sendall(b"GET /v2 HTTP/1.1\r\nx: ".ljust(MAX_HEAD + 1, b"x"))
+        assert b"headers are past the limit" in raw.recv(999)
+
+
+def test_one_connection_through_an_upgrade_a_head_and_large_and_chunked_bodies(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    connection = server.connect()
+    for count, headers, wrap in [(1, offer, bytes), (4000, {}, bytes), (2, offer, lambda x: [x])]:
+        rows = census_rows(count)
+        body = wrap(json.dumps(request(x=rows)).encode())
+        connection.request("POST", "/v2/models/census/infer", body, headers)
+        answer = first_output(json.load(connection.getresponse()))
+        np.testing.assert_allclose(answer, eager(census_model(), rows), atol=1e-6)
+        connection.request("HEAD", "/v2/health/ready")
+        reply = connection.getresponse()
+        assert (reply.status, reply.read()) == (200, b"")
+    connection.close()
 
 
 def test_the_metrics_say_what_is_served(server):

@@ -108,6 +108,7 @@ def test_sigterm_lets_a_request_finish(path, answers):
         assert server.wait_for_exit() == 0
 
 
+@pytest.mark.slow
 def test_workers_end_with_their_supervisor(path):
     with Server(path) as server:
         (worker,) = server.workers
@@ -150,6 +151,7 @@ def test_tls_and_a_token_guard_both_ports(path, answers):
                 client.infer("m", inputs)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_at_the_start_ends_the_server(path):
     server = Server(path, "--backend", "ONEDN")
     assert server.wait_for_exit() == 1
