@@ -23,6 +23,7 @@ app = typer.Typer(
     help="A oneDNN subgraph fusion backend for PyTorch inference on CPUs.",
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,  # its tables cut long flags and variables short
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 
 from fusion_backend import artifact
 from fusion_backend.amp.precision import Precision
@@ -64,4 +65,4 @@ def optimize(
         f"\nNodes: {len(symbol.nodes)} -> {len(fast.symbol.nodes)}, "
         f"{len(report.fused)} fused, {len(report.torch_ops)} in torch"
     )
-    print(f"Saved {size / 1e6:,.1f} MB in {summary.precision}")
+    print(f"Saved {filesize.decimal(size)} in {summary.precision}")
