@@ -7,6 +7,10 @@ checked on numbers, for each set of sizes that a plan is made for.
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
 
 from fusion_backend.graph import dims, dtypes
 from fusion_backend.graph.graph import Graph
@@ -40,8 +44,6 @@ _FREE_ATTRS = {
     "pad": ("before", "after", "value"),
     "group_norm": ("groups",),
     "attention": ("scale",),
-    "embedding_bag": ("skip",),
-    "ragged_embedding_bag": ("skip",),
 }
 
 
@@ -190,6 +192,18 @@ def _check_shape(node: Node, sizes: Mapping[str, int]) -> None:
         is_whole = all(type(size) is int and size >= 0 for size in each)
         if not is_whole or math.prod(size or 1 for size in each) > _MAX_ELEMENTS:
             raise ValueError(f"no tensor has the shape {list(each)}")
-    found = result_shape(node.op, shape, inputs, dims.evaluate(node.attrs, sizes))
+    attrs = dims.evaluate(node.attrs, sizes)
+    found = result_shape(node.op, shape, inputs, attrs)
+    for name in attrs.keys() & {"value", "min", "max"}:
+        if attrs[name] is not None and not _holds(node, attrs[name]):
+            raise ValueError(f"its {name} is no {node.dtype}: {attrs[name]}")
     if found != shape:
         raise ValueError(f"it gives the shape {list(found)}, not {list(shape)}")
+
+
+def _holds(node: Node, number: Any) -> bool:
+    """Whether the number can be converted to the node's dtype. A bound may lie beyond its range."""
+    if node.dtype not in dtypes.INTEGERS:
+        return isinstance(number, Real) or node.dtype.startswith("complex")
+    limits = np.iinfo("int64" if node.op == "clamp" else node.dtype)
+    return bool((limits.min or -limits.max) <= number <= limits.max)  # torch wraps a negative uint8

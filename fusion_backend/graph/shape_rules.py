@@ -6,8 +6,10 @@ ValueError where those do not fit together.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral, Number, Real
+from numbers import Integral
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from fusion_backend.graph.ops import OPS
 
@@ -16,7 +18,12 @@ _Rule: TypeAlias = Callable[..., Sequence[int]]
 
 
 def _is_whole(value: Any) -> bool:
-    return type(value) is not bool and isinstance(value, Integral) and abs(int(value)) <= 1 << 63
+    is_integer = type(value) is not bool and isinstance(value, Integral)
+    return is_integer and -(1 << 63) <= int(value) < 1 << 63
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, bool | float | np.floating) or _is_whole(value)
 
 
 def _are_whole(lowest: int) -> Callable[[Any], bool]:
@@ -30,13 +37,11 @@ _ATTRS: dict[str, Callable[[Any], bool]] = {
     for names, check in {
         "axis rank groups index zero_point order": _is_whole,
         "stop skip": lambda x: x is None or _is_whole(x),
-        "start step slope alpha scale input_scale beta threshold eps fill": (
-            lambda x: isinstance(x, Real)
-        ),
-        "min max": lambda x: x is None or isinstance(x, Real),
-        "value": lambda x: isinstance(x, Number),
+        "start step slope alpha scale input_scale beta threshold eps fill": _is_real,
+        "min max": lambda x: x is None or _is_real(x),
+        "value": lambda x: _is_real(x) or isinstance(x, complex),
         "keepdim wrap closed ceil_mode count_padding causal masked_rows_zero": (
-            lambda x: x in (False, True)
+            lambda x: type(x) is bool
         ),
         "axes padding output_padding": _are_whole(0),
         "kernel stride dilation": _are_whole(1),
@@ -107,6 +112,7 @@ def _full(out: _Shape, value: Any) -> _Shape:
 
 @_rule("arange")
 def _arange(out: _Shape, start: int, step: int) -> _Shape:
+    _need(abs(start) < 1 << 63 and abs(step) < 1 << 63, f"it cannot count from {start} by {step}")
     return (math.prod(out),)
 
 

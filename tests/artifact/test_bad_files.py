@@ -104,6 +104,8 @@ def size(text):
         (setting("softmax", attrs={}), "takes the attributes ['axis']"),
         (setting("softmax", dtype="int8"), "cannot make int8 of float32"),
         (setting("relu", op="not"), "cannot make float32 of float32"),
+        (setting("relu", op="leaky_relu", attrs={"slope": 10**400}), "its slope cannot be"),
+        (setting("select", op="full", inputs=[], attrs={"value": 1e30}), "its value is no int64"),
         (setting("softmax", dtype="load"), "'load' is no dtype"),
         (setting("linear", inputs=[0, "users.weight"]), "cannot take the shapes"),
         (setting("select", attrs={"axis": 1, "index": 99}), "has no 99 on axis 1"),
