@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -71,7 +72,7 @@ class Reference:
     def _widen(self) -> None:
         self._trials += 1
         try:
-            with _Noise(self._trials, self._precision):
+            with _Noise(self._trials, self._precision), _OtherAttention(self._trials):
                 noisy = self._compute()
         except (IndexError, RuntimeError):  # the noise moved an id out of its table
             return
@@ -106,6 +107,20 @@ def _distance(a: Tensor, b: Tensor) -> Tensor:
     wide = torch.complex128 if a.is_complex() else torch.float64
     distance = (a.to(wide) - b.to(wide)).abs().nan_to_num(math.inf, math.inf)
     return distance.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+
+
+class _OtherAttention(TorchFunctionMode):
+    """Torch's own kernels disagree on whether a NaN that a causal mask hides reaches the result."""
+
+    def __init__(self, trial: int) -> None:
+        self._is_on = trial == 3
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_attention = func is torch.nn.functional.scaled_dot_product_attention
+        if self._is_on and is_attention and kwargs.get("is_causal"):
+            args = (args[0], *(x.nan_to_num(0, 0, 0) for x in args[1:3]), *args[3:])
+        return func(*args, **kwargs)
 
 
 class _Noise(TorchDispatchMode):

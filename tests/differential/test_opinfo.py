@@ -74,21 +74,20 @@ class Sample:
         return is_dense and results and {str(x) for x in calls.operators} <= CONVERTERS.keys()
 
 
-def samples(dtype):
-    for info in operators():
-        if info.supports_dtype(getattr(torch, dtype), "cpu"):
-            torch.manual_seed(0)
-            found = info.sample_inputs("cpu", getattr(torch, dtype), set_seed=False)
-            for number, sample in enumerate(itertools.islice(found, SAMPLES[dtype])):
-                function = [info.op, *(alias.op for alias in info.aliases)][
-                    number % (1 + len(info.aliases))
-                ]
-                whole = Sample(function, sample)
-                if whole.is_ours():
-                    name = f"{info.full_name} {number}: {sample.summary()}"
-                    yield name, whole
-                    if len(whole.inputs) > 1 and dtype == "float32":
-                        yield f"{name}, with constants", Sample(function, sample, count=1)
+def samples(info, dtype):
+    torch.manual_seed(0)
+    found = info.sample_inputs("cpu", getattr(torch, dtype), set_seed=False)
+    spellings = itertools.cycle([info.op, *(alias.op for alias in info.aliases)])
+    is_ours = False
+    for number, sample in enumerate(itertools.islice(found, SAMPLES[dtype])):
+        function, name = next(spellings), f"{info.full_name} {number}: {sample.summary()}"
+        if (whole := Sample(function, sample)).is_ours():
+            is_ours = True
+            yield name, whole
+            if len(whole.inputs) > 1 and dtype == "float32":
+                yield f"{name}, with constants", Sample(function, sample, count=1)
+        elif number == 3 and not is_ours:
+            return
 
 
 def outcome(sample, reached):
@@ -96,29 +95,30 @@ def outcome(sample, reached):
         with in_place_of_export():
             symbol = fb.capture(sample.__call__, sample.inputs, dynamic_shapes={})
     except fb.CaptureError as error:
-        if not any(reason in str(error) for reason in REFUSALS):
-            raise
-        return "refused"
+        if reason := next((x for x in REFUSALS if x in str(error)), None):
+            return f"refused: {reason}"
+        raise
     reached.update(symbol.op_counts())
     fast = symbol.bind(threads=1)
     difference = Reference(lambda: sample.through(sample)).difference(sample.through(fast))
     assert not difference, f"result {difference[0]} {difference[1]}"
     assert all(entry.reason for entry in fast.report().torch_ops)
-    return "declined" if fast.report().torch_ops else "native"
+    return f"declined: {fast.report().torch_ops[0].reason}" if fast.report().torch_ops else "native"
 
 
 @pytest.mark.parametrize("dtype", SAMPLES)
 def test_each_sample_matches_eager_or_is_declined(dtype):
     outcomes, reached, faults = Counter(), set(), []
+    infos = (x for x in operators() if x.supports_dtype(getattr(torch, dtype), "cpu"))
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        for name, sample in samples(dtype):
+        for name, sample in itertools.chain.from_iterable(samples(x, dtype) for x in infos):
             try:
                 outcomes[outcome(sample, reached)] += 1
             except Exception as error:
                 faults.append(f"{name}\n    {error!r}")
-    print(dtype, dict(outcomes))
+    print(dtype, *(f"{count:6} {name}" for name, count in outcomes.most_common()), sep="\n")
     assert not faults, "\n".join(faults)
     assert outcomes["native"] > 100
     if dtype == "float32":
-        from_no_float_operator = {"amp_cast", *INT8_OPS}
-        assert OPS.keys() - reached <= from_no_float_operator
+        # At fixed sizes, the first two are folded into constants.
+        assert OPS.keys() - reached == {"full", "arange", "amp_cast", *INT8_OPS}
