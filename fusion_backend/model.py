@@ -6,7 +6,6 @@ import functools
 import logging
 import os
 import statistics
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from fusion_backend.calling.tensors import is_torch, plain, require_changeable, 
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import dtypes
 from fusion_backend.graph.consistency import ShapeCheck
+from fusion_backend.locks import LockPerProcess
 from fusion_backend.report import Profile, Report, TimedStep, fused_nodes
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
 from fusion_backend.runtime.machine import Machine
@@ -53,7 +53,7 @@ class FusedModel:
 
             self._verifier = Verifier(symbol._graph, self._program, self._machine.options)
         self._state = [array.copy() for array in (interface.state if state is None else state)]
-        self._state_lock = threading.Lock()
+        self._state_lock = LockPerProcess()
         self._complain()
 
         # A plan exists only for dtypes and shapes that were checked, so finding one is the check.
@@ -164,13 +164,18 @@ class FusedModel:
             raise explain(error) from None
 
     def _run_and_update(self, tensors: Sequence[Any]) -> list[Any]:
-        with self._state_lock if self._state else contextlib.nullcontext():
+        with self._state_lock() if self._state else contextlib.nullcontext():
             outputs = self._run(tensors)
-            targets, nodes = [*tensors, *self._state], self._symbol._graph.inputs
-            for index in self._interface.updates:
+            # The state changes in one step, so Ctrl-C, a fork or a save never sees half of that.
+            updates, nodes = self._interface.updates, self._symbol._graph.inputs
+            numbered = enumerate(self._state, len(tensors))
+            state = [np.empty_like(x) if index in updates else x for index, x in numbered]
+            targets = [*tensors, *state]
+            for index in updates:
                 require_changeable(index, targets, [node.name for node in nodes])
-            for index, output in self._interface.updates.items():
+            for index, output in updates.items():
                 write_back(targets[index], outputs[output])
+            self._state = state
         if self._gives_bfloat16:  # which native code hands to NumPy as raw words
             typed = zip(outputs, self._symbol._graph.outputs, strict=True)
             return [

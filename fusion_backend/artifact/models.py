@@ -59,8 +59,7 @@ def _precision(graph: Graph) -> str:
 def save(model: FusedModel, path: StrPath) -> None:
     symbol, weights = model.symbol, WeightWriter()
     graph, interface = symbol._graph, symbol._interface
-    with model._state_lock:
-        state = [array.copy() for array in model._state]
+    state = model._state
     with naming(path, "save"):
         try:
             check_structure(graph, interface.limits.ranges)

@@ -8,7 +8,6 @@ import enum
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -16,6 +15,7 @@ import numpy as np
 
 from fusion_backend.calling.tensors import is_tensor
 from fusion_backend.errors import InputError
+from fusion_backend.locks import cached_property
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from fusion_backend.errors import InputError
 
 
 def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    # Another thread may be half way through importing torch.
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_tensor(value: object) -> bool:
@@ -27,7 +27,8 @@ def dtype_name(tensor: Any) -> str:
 def plain(name: str, value: Any) -> Any:
     """The input `name` in a form whose memory native code can read as it lies."""
     if isinstance(value, np.ndarray | np.generic):
-        if isinstance(value, np.ma.MaskedArray):
+        # `np.ma` would import it, and the child of a fork hangs on an import that was under way.
+        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise InputError(f"input {name!r} is a masked array; fill it first")
         return np.require(value, value.dtype.newbyteorder("="), ["ALIGNED", "ENSUREARRAY"])
     if not is_torch(value):

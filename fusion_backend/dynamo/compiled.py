@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from fusion_backend.dynamo.split import split
 from fusion_backend.dynamo.template import Template
 from fusion_backend.errors import CaptureError, FusionError, IdOutOfRangeError, InputError
 from fusion_backend.frontend.capture import trace_model
+from fusion_backend.locks import LockPerProcess
 
 _logger = logging.getLogger("fusion_backend")
 
@@ -38,7 +38,7 @@ class CompiledGraph:
         self._is_strict = config.resolve(options).strict
         # Mostly one. Another is made for other floats, and for sizes that take another path.
         self._templates: list[tuple[list[float], Template]] = []
-        self._lock = threading.Lock()
+        self._lock = LockPerProcess()
         self._logged: set[str] = set()
         self._refusal = ""  # why no call can be fused
         self._no_more = ""  # why no further template can be made
@@ -78,7 +78,7 @@ class CompiledGraph:
             except InputError as error:
                 require(not template.accepts(data), str(error))
 
-        with self._lock:
+        with self._lock():
             if len(self._templates) == known:
                 self._templates.append((floats, self._trace(data, weights, floats)))
         return self._run_fused(args)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from fusion_backend.frontend.capture import simplified
 from fusion_backend.frontend.snapshot import Snapshot
 from fusion_backend.frontend.tracing import Trace
 from fusion_backend.graph import Graph, Node
+from fusion_backend.locks import LockPerProcess
 from fusion_backend.model import FusedModel
 from fusion_backend.subgraph.backends import log_decision
 from fusion_backend.symbol import Symbol
@@ -46,7 +46,7 @@ class Template:
         self._interface = _without_weights(trace.interface, len(self._names))
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._wasted = 0
-        self._lock = threading.Lock()
+        self._lock = LockPerProcess()
 
     def accepts(self, data: Sequence[torch.Tensor]) -> bool:
         try:
@@ -62,7 +62,7 @@ class Template:
         if binding and binding.model and binding.stamp == stamp:
             binding.was_reused = True
             return binding.model
-        with self._lock:
+        with self._lock():
             return self._rebind(key, stamp, weights)
 
     def _stamp(self, weights: Sequence[torch.Tensor]) -> list[Any]:

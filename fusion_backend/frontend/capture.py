@@ -22,6 +22,8 @@ from fusion_backend.graph import Array, Graph, Node
 from fusion_backend.graph.accumulation import widened
 from fusion_backend.graph.simplify import simplify
 
+_is_export_orphaned = False
+
 
 def capture(
     model: Any,
@@ -78,9 +80,25 @@ def trace_model(
 
 @contextlib.contextmanager
 def _exporting() -> Iterator[None]:
+    if _is_export_orphaned:
+        raise CaptureError(
+            "this process was forked while another thread was capturing, which leaves torch.export "
+            "unusable in it. Fork at another time, or use the start method 'spawn'"
+        )
     # Export keeps its state in globals, and shares some of them with torch.compile.
     with compile_lock, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         yield
+
+
+def _after_fork() -> None:
+    global _is_export_orphaned
+    if compile_lock.acquire(blocking=False):
+        compile_lock.release()
+    else:
+        _is_export_orphaned = True
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _as_tuple(example_inputs: Any) -> tuple[Any, ...]:

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, Self
 
 from fusion_backend.graph.listing import listing
 from fusion_backend.graph.node import Node
+from fusion_backend.locks import cached_property
 
 
 class Graph:

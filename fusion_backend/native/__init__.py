@@ -14,6 +14,9 @@ share_torchs_openmp()
 
 from fusion_backend.native._core import *  # noqa: E402, F403
 
+# Torch may start the shared threads, and fork, before any model of ours is bound.
+guard_fork()  # noqa: F405
+
 if not TYPE_CHECKING:
     # The stub declares these for type checkers; annotations need them at run time too.
     Operand: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]

@@ -32,6 +32,9 @@ def max_threads() -> int: ...
 def set_max_threads(count: int) -> None:
     """Set OpenMP's count for this thread, which a primitive reads when it is created."""
 
+def require_headroom() -> None:
+    """Raise MemoryError unless there is address space for oneDNN to generate kernels in."""
+
 def guard_fork() -> None:
     """From now on, keep OpenMP usable in the child of a fork."""
 

@@ -2,10 +2,10 @@
 
 import functools
 import os
-import threading
 from importlib import metadata
 
 from fusion_backend.errors import FusionError
+from fusion_backend.locks import building
 from fusion_backend.native import _core
 from fusion_backend.onednn.api import OPENMP_RUNTIME, Api
 from fusion_backend.onednn.library import Library
@@ -13,7 +13,6 @@ from fusion_backend.onednn.library import Library
 _WHEEL = "onednn-cpu-gomp"
 _FILE = "libdnnl.so.3"
 
-_lock = threading.Lock()
 _loaded: list[Library] = []
 
 
@@ -27,7 +26,7 @@ def load(path: str | None = None) -> Library | None:
         return None
     if os.path.exists(path):
         path = os.path.realpath(path)
-    with _lock:
+    with building:
         if _loaded and _loaded[0].path == path:
             return _loaded[0]
         api = _open(path)

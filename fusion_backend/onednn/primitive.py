@@ -61,6 +61,7 @@ class Implementation:
         return Layout(self._api, self._api.create("memory_desc", "memory_desc_clone", borrowed))
 
     def create(self) -> "Primitive":
+        _core.require_headroom()
         with openmp_threads(self.threads):
             handle = self._api.create("primitive", "primitive_create", self._handle)
         return Primitive(self._api, self._engine, handle, self)

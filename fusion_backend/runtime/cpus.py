@@ -10,8 +10,8 @@ from fusion_backend import native
 
 
 def thread_count(requested: int | None = None) -> int:
-    torch = sys.modules.get("torch")
-    wanted = requested or (torch.get_num_threads() if torch else native.max_threads())
+    # Another thread may be half way through importing torch.
+    wanted = requested or getattr(sys.modules.get("torch"), "get_num_threads", native.max_threads)()
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min(wanted, allowed or 1, *quotas()))
 

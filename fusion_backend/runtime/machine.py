@@ -1,9 +1,6 @@
 """What all the plans of one bound model share."""
 
 import copy
-import functools
-import os
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -15,14 +12,9 @@ from fusion_backend.runtime.tuner import Tuner
 
 _T = TypeVar("_T")
 
-# Plans are made one at a time. That is Python's work anyway, weights are then packed once, and a
-# fork can wait for a moment at which no thread holds a lock inside oneDNN.
-planning = threading.RLock()
-
 
 class Machine:
     def __init__(self, options: Options) -> None:
-        _guard_forks()
         self.options = options
         self.threads = thread_count(options.threads)
         self.library = onednn.load(options.onednn_library)
@@ -47,13 +39,3 @@ class Machine:
         trial = copy.copy(self)
         trial._shared = dict(self._shared)
         return trial
-
-
-@functools.cache
-def _guard_forks() -> None:
-    native.guard_fork()
-    os.register_at_fork(
-        before=planning.acquire,
-        after_in_parent=planning.release,
-        after_in_child=planning.release,
-    )

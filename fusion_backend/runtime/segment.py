@@ -12,11 +12,12 @@ from fusion_backend.calling.tensors import dtype_name, plain
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import dims, dtypes
 from fusion_backend.graph.consistency import Inconsistent
+from fusion_backend.locks import building
 from fusion_backend.report import Kernel, TimedStep
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering import lower
 from fusion_backend.runtime.lowering.elementwise import convert
-from fusion_backend.runtime.machine import Machine, planning
+from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.units import TAKE_POST_OPS
 from fusion_backend.runtime.views import ShapeError
@@ -46,7 +47,7 @@ class Segment:
         if timings is None and (outputs := self.plans.run(tensors, key, as_torch)) is not None:
             return outputs
         tensors = [_raw(plain(node.name, x)) for node, x in zip(self.inputs, tensors, strict=True)]
-        with planning:
+        with building:
             if (plan := self.plans.find(tensors, key)) is None:
                 with self._tuning():
                     plan, nbytes = self._make_plan(tensors, sizes)

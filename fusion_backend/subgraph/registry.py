@@ -1,11 +1,11 @@
 """Named backends, each an ordered list of properties, and the plugins that bring them."""
 
-import threading
 import warnings
 from collections.abc import Iterable
 from importlib import metadata
 
 from fusion_backend.errors import UnknownBackendError, suggest
+from fusion_backend.locks import building
 from fusion_backend.subgraph.api import SubgraphProperty
 
 NONE = "NONE"
@@ -17,7 +17,6 @@ _ALIASES = {
 }
 
 _backends: dict[str, tuple[SubgraphProperty, ...]] = {NONE: ()}
-_lock = threading.RLock()  # a plugin registers while the plugins are being loaded
 _plugins_loaded = False
 
 
@@ -25,7 +24,7 @@ def register_backend(name: str, properties: Iterable[SubgraphProperty] = ()) -> 
     """Define a backend that runs `properties` in order, in place of any of that name."""
     key = _changeable(name)
     checked = tuple(map(_checked, properties))
-    with _lock:
+    with building:
         _load_plugins()
         _backends[key] = checked
 
@@ -37,14 +36,14 @@ def register_property(backend: str, property: SubgraphProperty) -> None:
     of the same name gives way to it.
     """
     key, added = _changeable(backend), _checked(property)
-    with _lock:
+    with building:
         _load_plugins()
         others = [known for known in _backends.get(key, ()) if known.name != added.name]
         _backends[key] = (added, *others)
 
 
 def list_backends() -> list[str]:
-    with _lock:
+    with building:
         _load_plugins()
         return sorted(_backends)
 
@@ -97,7 +96,17 @@ def _load_plugins() -> None:
     global _plugins_loaded
     if _plugins_loaded:
         return
-    _plugins_loaded = True
+    try:
+        _plugins_loaded = True  # a plugin registers while the plugins are being loaded
+        _run_plugins()
+    except BaseException:  # such as Ctrl-C, after which the next use starts over
+        _plugins_loaded = False
+        _backends.clear()
+        _backends[NONE] = ()
+        raise
+
+
+def _run_plugins() -> None:
     # The built-in patterns come first, so that others can add to their backends.
     found = metadata.entry_points(group=_ENTRY_POINTS)
     for entry in sorted(found, key=lambda entry: (entry.module != "fusion_patterns", entry.name)):

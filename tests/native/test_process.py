@@ -51,7 +51,6 @@ def test_both_sides_of_a_fork_work():
     script = """
 import signal, warnings
 warnings.simplefilter("ignore")
-native.guard_fork()
 works()
 if os.fork() == 0:
     signal.alarm(30)

@@ -12,6 +12,7 @@ namespace fusion {
 namespace {
 
 constexpr Index kHugePage = 2 << 20;
+constexpr Index kHeadroom = 128 << 20;  // oneDNN maps 256 kB for each of a layer's many kernels
 
 // Maps more than is needed, and gives back what lies around the aligned part.
 std::byte* map_on_huge_pages(Index size) {
@@ -39,6 +40,13 @@ Buffer::Buffer(Index size) : size_(size) {
     if (posix_memalign(&data, kCacheLine, size > 0 ? size : 1) != 0) throw std::bad_alloc();
     data_.reset(static_cast<std::byte*>(data));
   }
+}
+
+void require_headroom() {
+  void* probe = mmap(nullptr, kHeadroom, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (probe == MAP_FAILED) throw std::bad_alloc();
+  munmap(probe, kHeadroom);
 }
 
 void Buffer::Release::operator()(std::byte* data) const {

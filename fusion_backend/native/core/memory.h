@@ -24,6 +24,11 @@ class Buffer {
   Index size_ = 0;
 };
 
+// Throws std::bad_alloc if the address space is nearly spent. Neither library survives that: libgomp
+// ends the process if it cannot start a thread, and oneDNN goes on without a kernel that it had no
+// room to generate.
+void require_headroom();
+
 // Lends each borrower an object of its own. The GIL guards it: a mutex could be left locked in the
 // child of a fork.
 template <class T>

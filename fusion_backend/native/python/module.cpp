@@ -55,6 +55,7 @@ NB_MODULE(_core, module) {
   module.def("max_threads", [] { return omp_get_max_threads(); });
   module.def("set_max_threads", set_max_threads, nb::arg("count"));
   module.def("guard_fork", guard_fork);
+  module.def("require_headroom", require_headroom);
   module.def("allocate", allocate, nb::arg("nbytes"));
   bind_steps(module);
   bind_primitive(module);

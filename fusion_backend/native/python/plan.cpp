@@ -241,6 +241,11 @@ nb::list Plan::run(const Inputs& inputs, bool as_torch, double* seconds) {
     results.append(as_torch ? makers_[i].make_tensor(data) : makers_[i].make_array(data));
   }
 
+  // A thread's first call starts its workers, and a plan's first may generate kernels.
+  thread_local bool has_called = false;
+  if (!has_called || !has_run_) require_headroom();
+  has_called = has_run_ = true;
+
   size_t step = 0;
   std::exception_ptr failure;
   PyThreadState* const thread = PyEval_SaveThread();

@@ -79,6 +79,7 @@ class Plan {
   nb::object arenas_owner_;
   Arenas* arenas_;
   Pool<CallState> calls_;  // after the steps, which its states must not outlive
+  bool has_run_ = false;
 };
 
 }  // namespace fusion
