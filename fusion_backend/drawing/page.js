@@ -116,7 +116,8 @@ function showCard(card, alike) {
       became && computing([card]).length ? [link(became, became.seconds && duration(became.seconds))] : []),
     ...part("Replaces", card.pattern ? card.replaced.map((x) => link(x, x.sized)) : []),
     ...part("Reads", card.sources.map((id) => link(cards[id], cards[id].sized))),
-    ...part("Weights", card.weights.map(([name, type]) => row(name, type))),
+    ...part("Weights", card.weights.map(([name, type]) =>
+      row(name.startsWith(`${card.module}.`) ? name.slice(card.module.length) : name, type))),
     ...part("Attributes", card.attrs.map(([name, value]) => row(name, value))),
   );
 }

@@ -116,7 +116,7 @@ def test_names_stay_text_in_the_page_and_in_a_notebook(show):
     tab = show(page_of(fast, title=MARKUP + "\udcff"))
     boxes(tab, "after", "fully_connected").click()
     assert tab.inner_text("h1") == MARKUP + "?"
-    assert f"part_0.{MARKUP}.weight" in tab.inner_text("#details")
+    assert f"part_0.{MARKUP}" in tab.inner_text("#details")
     assert tab.locator("img").count() == 0
 
     tab = show(fast.symbol._repr_html_())
