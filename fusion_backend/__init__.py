@@ -4,10 +4,10 @@
     fast(*inputs)
     print(fast.report())
 
-The names here, in `amp`, in `plugin` and in `testing` are public. All else may change.
+The names here, in `amp`, `quantization`, `plugin` and `testing` are public. All else may change.
 """
 
-from fusion_backend import amp, plugin, testing
+from fusion_backend import amp, plugin, quantization, testing
 from fusion_backend.api import capture, get_backend_symbol, optimize
 from fusion_backend.artifact import load
 from fusion_backend.comparison import compare
@@ -47,6 +47,7 @@ __all__ = [
     "load",
     "optimize",
     "plugin",
+    "quantization",
     "register_backend",
     "register_property",
     "testing",

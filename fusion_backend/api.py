@@ -1,12 +1,12 @@
 """The entry points."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fusion_backend import config
-from fusion_backend.amp.precision import Precision
 from fusion_backend.calling.interface import keep_outputs
 from fusion_backend.model import FusedModel
+from fusion_backend.precision import Precision
 from fusion_backend.subgraph.backends import choose_backends
 from fusion_backend.symbol import Symbol
 
@@ -50,6 +50,7 @@ def optimize(
     *,
     backend: str | None = None,
     precision: Any = "float32",
+    calib_data: Iterable[Any] | None = None,
     exclude: Sequence[str] = (),
     dynamic_shapes: Any = None,
     output_names: Sequence[str] | None = None,
@@ -57,10 +58,11 @@ def optimize(
 ) -> FusedModel:
     """Capture, fuse and bind in one call.
 
-    `precision` is float32, bfloat16 or float16. `exclude` has the names of nodes, or the paths or
-    globs of modules, that keep float32. The other arguments are those of `capture`.
+    `precision` is float32, bfloat16, float16 or int8, which is calibrated on the batches of
+    `calib_data`. `exclude` has the names of nodes, or the paths or globs of modules, that keep
+    float32. The other arguments are those of `capture`.
     """
-    chosen = Precision(precision, exclude)
+    chosen = Precision(precision, exclude, calib_data)
     options["backend"] = backend
     choose_backends(config.resolve(options))  # a wrong name should not wait for the export
     symbol = capture(

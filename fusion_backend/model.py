@@ -70,6 +70,8 @@ class FusedModel:
             outputs = self._run_known(tensors)
         except native.IdError as error:
             raise explain(error) from None
+        except native.NotFiniteError:
+            outputs = None
         return self._build(self._run_and_update(tensors) if outputs is None else outputs)
 
     @property

@@ -8,12 +8,12 @@ import typer
 from rich import filesize
 
 from fusion_backend import artifact
-from fusion_backend.amp.precision import Precision
 from fusion_backend.cli import signature
 from fusion_backend.cli.flags import Json, with_options
 from fusion_backend.cli.models import capture
 from fusion_backend.cli.output import progress, warn
 from fusion_backend.cli.writing import check_target
+from fusion_backend.precision import Precision
 
 
 @with_options

@@ -11,9 +11,9 @@ from typing import Any
 from torch import fx
 
 from fusion_backend import config
-from fusion_backend.amp.precision import Precision
 from fusion_backend.dynamo.compiled import CompiledGraph
 from fusion_backend.errors import OptionError
+from fusion_backend.precision import Precision
 from fusion_backend.subgraph.backends import choose_backends
 
 __all__ = ["backend"]

@@ -8,7 +8,6 @@ from typing import Any
 from torch import fx
 
 from fusion_backend import config
-from fusion_backend.amp.precision import Precision
 from fusion_backend.decline import Decline, require
 from fusion_backend.dynamo.admission import admit, needs_gradients
 from fusion_backend.dynamo.inputs import Inputs
@@ -17,6 +16,7 @@ from fusion_backend.dynamo.template import Template
 from fusion_backend.errors import CaptureError, FusionError, IdOutOfRangeError, InputError
 from fusion_backend.frontend.capture import trace_model
 from fusion_backend.locks import LockPerProcess
+from fusion_backend.precision import Precision
 
 _logger = logging.getLogger("fusion_backend")
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from fusion_backend import config
-from fusion_backend.amp.precision import Precision
 from fusion_backend.calling.arguments import Arguments, Tensor
 from fusion_backend.calling.interface import Interface
 from fusion_backend.decline import Decline, require
@@ -23,6 +22,7 @@ from fusion_backend.frontend.tracing import Trace
 from fusion_backend.graph import Graph, Node
 from fusion_backend.locks import LockPerProcess
 from fusion_backend.model import FusedModel
+from fusion_backend.precision import Precision
 from fusion_backend.subgraph.backends import log_decision
 from fusion_backend.symbol import Symbol
 

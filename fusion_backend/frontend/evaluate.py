@@ -196,12 +196,21 @@ def _attention(
     return weights @ value
 
 
-def _quantize(shape: Any, dtype: torch.dtype, x: Tensor, scale: float, zero_point: int) -> Tensor:
+def _quantize(
+    shape: Any, dtype: torch.dtype, x: Tensor, factors: Any = 1, *, scale: float, zero_point: int
+) -> Any:
     limits = torch.iinfo(dtype)
-    return ((x * (1 / scale)).round() + zero_point).clamp(limits.min, limits.max).to(dtype)
+    return (
+        ((x * factors * (1 / scale)).round() + zero_point).clamp(limits.min, limits.max).to(dtype)
+    )
 
 
-def _round_rows(x: Tensor) -> Tensor:
+def _dequantize(q: Tensor, factors: Any = 1, *, scale: float, zero_point: int) -> Any:
+    return (q.float() - zero_point) * scale * factors
+
+
+def _round_rows(x: Tensor, factors: Any = 1) -> Any:
+    x = x * factors
     peak = x.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
     return (x * torch.div(127, peak)).round() * (peak / 127)
 
@@ -277,7 +286,7 @@ _OPS: Mapping[str, Callable[..., Any]] = {
         x, groups, weight, bias, eps
     ),
     "attention": _attention,
-    "dequantize": lambda q, scale, zero_point: (q.float() - zero_point) * scale,
+    "dequantize": _dequantize,
     "dequantize_rows": lambda q, scales: q * scales.reshape(-1, *[1] * (q.dim() - 1)),
     "round_rows": _round_rows,
 }

@@ -12,16 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from fusion_backend.graph import dims, dtypes
+from fusion_backend.graph import dims, dtypes, int8
 from fusion_backend.graph.graph import Graph
 from fusion_backend.graph.node import Node
-from fusion_backend.graph.ops import COMPARISONS, OPS
+from fusion_backend.graph.ops import COMPARISONS, INT8_OPS, OPS
 from fusion_backend.graph.shape_rules import result_shape
 
 _MAX_ELEMENTS = 1 << 48
 _FROM_DATA = re.compile(r"u\d+")
 _IDS = frozenset({"int32", "int64"})
-_BYTES = frozenset({"int8", "uint8"})
 _NO_TENSORS = (dtypes.TUPLE, dtypes.SCALAR)
 # The inputs that hold no data of the op's own type, and what they may be.
 _OTHER_INPUTS: dict[str, tuple[slice, Collection[str]]] = {
@@ -32,8 +31,7 @@ _OTHER_INPUTS: dict[str, tuple[slice, Collection[str]]] = {
     "embedding_bag": (slice(1, 2), _IDS),
     "ragged_embedding_bag": (slice(1, 3), _IDS),
     "attention": (slice(3, None), dtypes.FLOATS | {"bool"}),
-    "quantize": (slice(1), dtypes.FLOATS),
-    "dequantize": (slice(1), _BYTES),
+    "dequantize": (slice(1), int8.BYTES),
     "dequantize_rows": (slice(1), {"int8"}),
 }
 _FREE_ATTRS = {
@@ -129,8 +127,9 @@ def _dtypes_fit(node: Node) -> bool:
     del types[places]
     if node.op in ("cast", "amp_cast"):
         return True
-    if node.op in ("quantize", "dequantize"):
-        return node.dtype in (_BYTES if node.op == "quantize" else dtypes.FLOATS)
+    if node.op in INT8_OPS:
+        results = int8.BYTES if node.op == "quantize" else {"float32"}
+        return node.dtype in results and set(types) <= {"float32"}
     if node.op in COMPARISONS and node.dtype != "bool":
         return False
     if node.op in ("and", "or", "xor", "not") and node.dtype in dtypes.FLOATS:

@@ -41,9 +41,9 @@ OPS: dict[str, Op] = {
     **_ops("elementwise", "floor_divide trunc_divide remainder", "input other"),
     **_ops("elementwise", "eq ne lt le gt ge and or xor", "input other"),
     **_ops("elementwise", "where", "condition input other"),
-    # To uint8 or int8, as clamp(round(x * (1 / scale)) + zero_point), with halves going to the even
-    # side. And back to float32, as (q - zero_point) * scale.
-    **_ops("elementwise", "quantize dequantize", attrs="scale zero_point"),
+    # To uint8 or int8, as clamp(round(x * factors * (1 / scale)) + zero_point), with halves going
+    # to the even side. And back, as (q - zero_point) * scale * factors. Factors are float32.
+    **_ops("elementwise", "quantize dequantize", "input factors?", "scale zero_point"),
     **_ops("view", "reshape expand"),
     **_ops("view", "permute", attrs="axes"),
     **_ops("view", "slice", attrs="axis start stop step"),  # as Python's
@@ -55,8 +55,9 @@ OPS: dict[str, Op] = {
     **_ops("other", "amp_cast"),  # a cast that mixed precision put in
     # A weight or a table: int8 constants in -127..127, times a float32 scale for each on axis 0.
     **_ops("other", "dequantize_rows", "input scales"),
-    # round(x * (127 / peak)) * (peak / 127), for the largest magnitude along the last axis.
-    **_ops("other", "round_rows"),
+    # round(y * (127 / peak)) * (peak / 127), for y = x * factors and the largest magnitude of y
+    # along the last axis.
+    **_ops("other", "round_rows", "input factors?"),
     **_ops("other", "getitem", attrs="index"),
     **_ops("other", "concat stack", "", "axis"),
     **_ops("other", "softmax log_softmax cumsum", attrs="axis"),
@@ -98,6 +99,8 @@ OPS: dict[str, Op] = {
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "isnan"})
 LAYERS = frozenset({"linear", "conv", "conv_transpose", "matmul", "attention"})
+POOLS = frozenset({"max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"})
+TABLE_READERS = frozenset({"embedding", "embedding_bag", "ragged_embedding_bag"})
 INT8_OPS = frozenset({"quantize", "dequantize", "dequantize_rows", "round_rows"})
 LEAST_PEAK = 1e-30  # of `round_rows`, so that a row of zeros has a scale
 # Each number in their results is one of an input's, or a padding.

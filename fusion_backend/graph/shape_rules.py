@@ -100,8 +100,14 @@ def _with(x: _Shape, axis: int, *sizes: int) -> _Shape:
     return (*x[:axis], *sizes, *x[axis + 1 :])
 
 
-@_rule("amp_cast round_rows")
+@_rule("amp_cast")
 def _same(out: _Shape, x: _Shape) -> _Shape:
+    return x
+
+
+@_rule("round_rows")
+def _round_rows(out: _Shape, x: _Shape, *factors: _Shape) -> _Shape:
+    _fit(x and {*factors} <= {x[-1:]}, x, *factors)
     return x
 
 

@@ -21,5 +21,7 @@ if not TYPE_CHECKING:
     # The stub declares these for type checkers; annotations need them at run time too.
     Operand: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
     Instruction: TypeAlias = tuple[str, str, tuple[int, ...], tuple[float | int, ...]]
-    Term: TypeAlias = tuple[Operand, Operand, Operand | None, Operand | None, int | None]
+    Term: TypeAlias = tuple[object, ...]
+    Quantization: TypeAlias = tuple[float, int]
+    Int8Layer: TypeAlias = tuple[object, ...]
     Reduction: TypeAlias = Literal["sum", "mean", "max"]

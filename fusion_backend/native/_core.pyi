@@ -16,10 +16,35 @@ import numpy as np
 Operand: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
 # op, result dtype, the values that it reads, immediates.
 Instruction: TypeAlias = tuple[str, str, tuple[int, ...], tuple[float | int, ...]]
-# table [N, W] float32, ids [R, C, L], int64 offsets [C, L] or None, weights [R, C, L] or None,
-# and an id to skip or None. Ids of a float dtype are truncated before the offset is added.
-Term: TypeAlias = tuple[Operand, Operand, Operand | None, Operand | None, int | None]
+# table [N, W], ids [R, C, L], int64 offsets [C, L] or None, weights [R, C, L] or None, an id to
+# skip or None, and scales [N] if the table is int8 and not float32. Ids of a float dtype are
+# truncated before the offset is added.
+Term: TypeAlias = tuple[
+    Operand, Operand, Operand | None, Operand | None, int | None, Operand | None
+]
 Reduction: TypeAlias = Literal["sum", "mean", "max"]
+# scale, zero point: a uint8 or int8 q stands for (q - zero point) * scale.
+Quantization: TypeAlias = tuple[float, int]
+# What an int8 layer does with rows x of bytes, among which an int8 counts as 128 more than it is:
+#   y = (x @ weights + offsets) * scales + bias + addend
+#   out = clamp(activation(y), low, high)
+# What there is for each column is padded to whole panels. The addend and `out` have dense rows, and
+# are float32 unless they have their numbers for each column.
+Int8Layer: TypeAlias = tuple[
+    Operand | None,  # factors [K] of a float32 source
+    Operand,  # panels: int8 [ceil(N / P), K * P], see `int8_panel_widths`
+    Operand,  # offsets: int32
+    Operand,  # scales
+    Operand,  # bias
+    Operand | None,  # addend [M, N], which may be `out`
+    Operand | None,  # its scales
+    int,  # and its zero point
+    Instruction | None,  # activation: a function of value 0
+    float,  # low
+    float,  # high
+    Operand | None,  # what turns the result into steps of `out`
+    int,  # and the zero point of those
+]
 
 def isa() -> str:
     """The form of our kernels in use: "avx512", "avx2" or "portable"."""
@@ -56,6 +81,9 @@ class IdError(IndexError):
     element: int  # where the id lies in its slot
     value: int | float  # the id with its offset, or the float that is no integer of 64 bits
 
+class NotFiniteError(ArithmeticError):
+    """A step has quantized a NaN or an infinity, so the call has no result."""
+
 class Step:
     @property
     def kernel(self) -> str:
@@ -78,6 +106,8 @@ class Program:
     float32     div pow reciprocal sqrt rsqrt exp log log1p sin cos erf tanh floor ceil round
                 isnan sigmoid silu mish gelu gelu_tanh hardswish hardsigmoid leaky_relu(slope)
                 elu(alpha, scale, input_scale) softplus(beta, threshold)
+                quantize(scale, zero_point), which gives uint8 or int8
+    uint8, int8 dequantize(scale, zero_point), which gives float32
 
     The dtypes are float32, bool, uint8, int8, int16, int32 and int64. `cast` also reads and
     writes float64, float16 and bfloat16.
@@ -115,6 +145,7 @@ def lookups(
     dense: Sequence[tuple[Operand, Operand]],
     threads: int,
     wide: bool = False,
+    code: tuple[Quantization, Sequence[Operand | None]] | None = None,
 ) -> Step:
     """One pass over blocks of rows, with every id checked.
 
@@ -123,6 +154,9 @@ def lookups(
     dtype and its float32 destination. R, C and W may differ from field to field.
 
     A max takes no weights. As in eager, it is NaN only where the first of its rows is.
+
+    With `code`, a destination of bytes is quantized. Each field, and then each dense pair, has
+    None or factors of its destination's shape, which are applied first.
     """
 
 def embedding_bag(
@@ -135,6 +169,7 @@ def embedding_bag(
     out: Operand,
     threads: int,
     wide: bool = False,
+    table_scales: Operand | None = None,
 ) -> Step:
     """Bag b of `out` [B, W] reduces ids[starts[b]:starts[b + 1]], or to the end if there is no
     such start. Source 1 of an IdError is a start that is out of order or range, or a first
@@ -184,9 +219,12 @@ def pool(
     windows: Sequence[Sequence[tuple[int, int, int, int]]],
     out: Operand,
     threads: int,
+    source_code: Quantization | None = None,
+    out_code: Quantization | None = None,
 ) -> Step:
     """Pool [N, C, D, H, W]. `windows` gives, for each position on each of the last three axes of
     `out`, (first, count, step, divisor); a mean divides by the product of the three divisors.
+    An operand with a code is of bytes.
     """
 
 def vector_lanes() -> int:
@@ -209,6 +247,19 @@ def fully_connected(
 
     `panels` [ceil(N / W), K, W] holds W columns of the weights at a time, where W is a multiple of
     `vector_lanes`. The last axis of all but `source` is dense. `addend` may be `out`.
+    """
+
+def int8_panel_widths() -> tuple[int, int]:
+    """(P, S): a panel has P columns of the weights, as [P / S, K / 4, S, 4]."""
+
+def int8_layer(
+    source: Operand, row_rank: int, layer: Int8Layer, out: Operand, threads: int
+) -> Step:
+    """The first `row_rank` axes of `source` count the rows of `out` [M, N]. The others make a row,
+    as dense runs that each count as padded to a multiple of 8. A row of float32 is one run, which
+    is rounded to 127 steps of its largest magnitude and then has the zero point 128.
+
+    The sums are exact for weights that are as graph/int8.py says.
     """
 
 def matmul(a: Operand, b: Operand, scale: float, out: Operand, threads: int) -> Step:

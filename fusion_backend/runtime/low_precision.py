@@ -1,10 +1,11 @@
-"""Whether this CPU computes in float16 or bfloat16, or we emulate them."""
+"""Whether this CPU computes in float16, bfloat16 or int8, or we emulate them."""
 
 import functools
 import logging
 
 import numpy as np
 
+from fusion_backend import native
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Array, Graph, dtypes
 from fusion_backend.graph.ops import LAYERS
@@ -22,16 +23,27 @@ def choose_precisions(graph: Graph, machine: Machine) -> set[str]:
         if machine.library and has_kernels(machine.library, dtype):
             machine.low_kernels.add(dtype)
             machine.notes.append(f"{dtype} layers run on oneDNN's {dtype} kernels")
-            continue
-        message = (
-            f"{dtype} is emulated: there is no kernel for it on this CPU, so values are rounded "
-            "to it and computed in float32. That is no faster than float32"
-        )
-        if machine.options.strict:
-            raise FusionError(f"strict is on, and {message}")
-        machine.notes.append(message)
-        _warn_once(message)
+        else:
+            _report_emulation(dtype, machine)
     return machine.low_kernels
+
+
+def has_int8_kernels(machine: Machine | None) -> bool:
+    """Their portable form is right, but slower than float32."""
+    if machine and native.isa() == "portable":
+        _report_emulation("int8", machine)
+    return native.isa() != "portable"
+
+
+def _report_emulation(dtype: str, machine: Machine) -> None:
+    message = (
+        f"{dtype} is emulated: there is no kernel for it on this CPU, so values are rounded "
+        "to it and computed in float32. That is no faster than float32"
+    )
+    if machine.options.strict:
+        raise FusionError(f"strict is on, and {message}")
+    machine.notes.append(message)
+    _warn_once(message)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """A graph bound to this machine: native segments, and between them whatever runs from Python."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 
 from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.native import NotFiniteError
 from fusion_backend.report import Kernel, TimedStep, TorchOp
 from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
 from fusion_backend.runtime.lowering import why_not_native
@@ -45,9 +47,14 @@ def _has_python_kernel(node: Node) -> bool:
 
 
 class Program:
-    def __init__(self, graph: Graph, machine: Machine, *, native: bool) -> None:
+    def __init__(
+        self, graph: Graph, machine: Machine, *, native: bool, emulate: bool = False
+    ) -> None:
+        self._emulation = functools.cache(
+            functools.partial(Program, graph, machine, native=native, emulate=True)
+        )
         safe = machine.options.safe_accumulation
-        self._graph = graph = prepare(graph, machine, native=native, safe=safe)
+        self._graph = graph = prepare(graph, machine, native=native, safe=safe, emulate=emulate)
         in_torch = _torch_nodes(graph, native, machine.library is not None)
         self.torch_ops = _listed(in_torch)
 
@@ -94,6 +101,16 @@ class Program:
         timings: list[TimedStep] | None = None,
     ) -> list[Any]:
         """Run on inputs that were checked. The outputs share memory with nothing."""
+        try:
+            return self._run(tensors, sizes, as_torch, timings)
+        except NotFiniteError:  # no byte can hold a NaN or an infinity, and the emulation can
+            if timings:
+                timings.clear()
+        return self._emulation().run(tensors, sizes, as_torch, timings)
+
+    def _run(
+        self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool, timings: Any
+    ) -> list[Any]:
         if self.whole:
             return self.whole.run(tensors, sizes, as_torch, timings)
         if not (as_torch or self.torch_ops):

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.ops import LAYERS
 
-TAKE_POST_OPS = LAYERS - {"attention"}
+TAKE_POST_OPS = LAYERS - {"attention"} | {"int8_linear", "int8_conv"}
 LOOKUPS = frozenset({"embedding", "embedding_bag"})
-_AROUND_LOOKUPS = LOOKUPS | {"cast", "add", "sum", "mean", "concat", "stack"}
+_AROUND_LOOKUPS = LOOKUPS | {"cast", "add", "sum", "mean", "concat", "stack", "quantize"}
 _MAX_ELEMENTWISE = 48  # each value of a pass takes a block of the first-level cache
 
 
@@ -24,7 +24,7 @@ class Unit:
     - a layer, and then elementwise nodes of its shape;
     - elementwise nodes of one shape;
     - an `add`, and the layer norm or RMS norm of it;
-    - lookups, with the views, casts, sums and concats around them.
+    - lookups, with the views, casts, sums and concats around them, and a `quantize` after.
 
     Only the last kind has more than one output.
     """

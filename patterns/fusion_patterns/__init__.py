@@ -12,12 +12,17 @@ from fusion_patterns import (
     masks,
     norms,
     pooling,
+    quantized,
 )
 
 
 def register() -> None:
     register_backend("WIDE_AND_DEEP_INPUT_FUSE", [lookups.SliceSplitEmbeddingConcat()])
     register_backend("ONEDNN_AMP", [casts.FoldedCast()])
+    register_backend(
+        "ONEDNN_QUANTIZE",
+        [quantized.QuantizedPooling(), quantized.QuantizedSum(), quantized.FoldedQuantize()],
+    )
     # A node fuses once, so a pattern stands before those that would take a part of it.
     register_backend(
         "ONEDNN",

@@ -17,3 +17,4 @@ def test_low_precision_keeps_the_census_models_auc():
     scores = accuracy.scores("adult", DATA)
     for precision in ("bfloat16", "float16"):
         assert abs(scores[precision] - scores["float32"]) < 0.001
+    assert abs(scores["int8"] - scores["float32"]) < 0.002

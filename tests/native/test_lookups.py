@@ -8,8 +8,8 @@ from fusion_backend import native
 from tests.native.harness import LAYOUTS, Slots, assert_close, assert_equal, lay_out, name_of
 
 
-def term(slots, table, ids, offsets=None, weights=None, skip=None):
-    return slots(table), slots(ids), slots(offsets), slots(weights), skip
+def term(slots, table, ids, offsets=None, weights=None, skip=None, scales=None):
+    return slots(table), slots(ids), slots(offsets), slots(weights), skip, slots(scales)
 
 
 def id_error(slots, step):

@@ -124,4 +124,10 @@ def test_a_broken_plugin_is_named_and_the_rest_works(monkeypatch, failure):
     monkeypatch.setattr(registry, "_backends", {"NONE": ()})
     monkeypatch.setattr(registry, "_plugins_loaded", False)
     with pytest.warns(UserWarning, match="'acme' is left out.*no licence"):
-        assert fb.list_backends() == ["NONE", "ONEDNN", "ONEDNN_AMP", "WIDE_AND_DEEP_INPUT_FUSE"]
+        assert fb.list_backends() == [
+            "NONE",
+            "ONEDNN",
+            "ONEDNN_AMP",
+            "ONEDNN_QUANTIZE",
+            "WIDE_AND_DEEP_INPUT_FUSE",
+        ]

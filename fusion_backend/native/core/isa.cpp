@@ -1,5 +1,9 @@
 #include "core/isa.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
@@ -24,13 +28,30 @@ Isa supported_by_cpu() {
 #endif
 }
 
-Isa allowed_by_environment() {
+std::string limit_in_environment() {
   const char* value = std::getenv("ONEDNN_MAX_CPU_ISA");
   if (!value || !*value) value = std::getenv("DNNL_MAX_CPU_ISA");
   std::string limit = value ? value : "";
   for (char& letter : limit) letter = std::toupper(static_cast<unsigned char>(letter));
+  return limit;
+}
+
+Isa allowed_by_environment() {
+  const std::string limit = limit_in_environment();
   if (limit == "SSE41" || limit == "AVX") return Isa::portable;
   return limit.starts_with("AVX2") ? Isa::avx2 : Isa::avx512;
+}
+
+bool vnni_is_usable([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  const std::string limit = limit_in_environment();
+  if (limit == "AVX2" || limit == "AVX512_CORE") return false;
+  if (isa == Isa::avx512) return __builtin_cpu_supports("avx512vnni");
+  unsigned features = 0, unused;  // older compilers cannot ask for AVX-VNNI by name
+  return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+#else
+  return false;
+#endif
 }
 
 }  // namespace
@@ -46,6 +67,11 @@ Isa best_isa() {
 }
 
 Isa current_isa() { return chosen.value_or(best_isa()); }
+
+bool has_vnni() {
+  static const bool usable[] = {false, vnni_is_usable(Isa::avx2), vnni_is_usable(Isa::avx512)};
+  return usable[static_cast<int>(current_isa())];
+}
 
 void set_isa(std::string_view name) {
   for (Isa isa : {Isa::portable, Isa::avx2, Isa::avx512}) {

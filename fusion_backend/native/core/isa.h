@@ -12,6 +12,8 @@ const char* name_of(Isa isa);
 Isa best_isa();
 Isa current_isa();
 void set_isa(std::string_view name);
+// Whether the current form may multiply bytes with VNNI, which is no form of its own.
+bool has_vnni();
 
 // The forms of one function, by instruction set.
 template <class Function>

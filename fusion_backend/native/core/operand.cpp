@@ -1,6 +1,7 @@
 #include "core/operand.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 namespace fusion {
@@ -36,6 +37,14 @@ std::string to_string(const Dims& shape) {
   std::string text;
   for (Index size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
+}
+
+void Quantization::check(DType dtype) const {
+  require(dtype == DType::uint8 || dtype == DType::int8, "a quantized value is uint8 or int8");
+  const int lowest = dtype == DType::int8 ? -128 : 0;
+  require(zero_point >= lowest && zero_point <= lowest + 255, "a zero point is outside its dtype");
+  require(scale > 0 && std::isfinite(scale) && std::isfinite(1 / scale),
+          "a scale must be positive and finite, and its inverse too");
 }
 
 Index Operand::extent() const {

@@ -42,6 +42,15 @@ constexpr bool is_float(DType dtype) { return dtype <= DType::bfloat16; }
 Index count_of(const Dims& shape);
 std::string to_string(const Dims& shape);
 
+// A byte q stands for (q - zero_point) * scale.
+struct Quantization {
+  float scale = 1;
+  int zero_point = 0;
+
+  // Rejects a dtype other than uint8 and int8, and numbers that do not suit it.
+  void check(DType dtype) const;
+};
+
 // A window on a slot. The offset and the strides count elements.
 struct Operand {
   int slot = 0;

@@ -1,5 +1,7 @@
 #include "core/program.h"
 
+#include <utility>
+
 namespace fusion {
 namespace {
 
@@ -29,9 +31,10 @@ constexpr Signature kSignatures[] = {
     {"sigmoid", 1, kFloat}, {"silu", 1, kFloat}, {"mish", 1, kFloat}, {"gelu", 1, kFloat},
     {"gelu_tanh", 1, kFloat}, {"hardswish", 1, kFloat}, {"hardsigmoid", 1, kFloat},
     {"leaky_relu", 1, kFloat, 1}, {"elu", 1, kFloat, 3}, {"softplus", 1, kFloat, 2},
+    {"quantize", 1, kFloat, 2}, {"dequantize", 1, kIntegers, 2},
 };
 // clang-format on
-static_assert(std::size(kSignatures) == static_cast<size_t>(Op::softplus) + 1);
+static_assert(std::size(kSignatures) == static_cast<size_t>(Op::dequantize) + 1);
 
 bool contains(Domain domain, DType dtype) {
   switch (domain) {
@@ -55,6 +58,12 @@ Op op_named(std::string_view name) {
     if (name == signature.name) return static_cast<Op>(&signature - kSignatures);
   }
   reject("there is no elementwise op '" + std::string(name) + "'");
+}
+
+Quantization Instruction::quantization() const {
+  const int64_t* zero_point = std::get_if<int64_t>(&immediates[1]);
+  require(zero_point && std::in_range<int>(*zero_point), "a zero point is a small integer");
+  return {as_float(immediates[0]), static_cast<int>(*zero_point)};
 }
 
 Program::Program(std::vector<DType> inputs, std::vector<Instruction> instructions)
@@ -83,6 +92,11 @@ void Program::check(const Instruction& instruction) const {
   if (op == Op::where) expect(dtype_of(arguments[0]) == DType::boolean, "needs a bool condition");
   expect(dtype_of(arguments[op == Op::where]) == operands, "has operands of different dtypes");
   expect(contains(signature.domain, operands), std::string("does not take ") + name_of(operands));
+  if (op == Op::quantize) return instruction.quantization().check(dtype);
+  if (op == Op::dequantize) {
+    expect(dtype == DType::float32, "gives float32");
+    return instruction.quantization().check(operands);
+  }
   const bool is_test = (op >= Op::eq && op <= Op::ge) || op == Op::isnan;
   expect(dtype == (is_test ? DType::boolean : operands),
          std::string("does not give ") + name_of(dtype));

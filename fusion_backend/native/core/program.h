@@ -11,7 +11,8 @@ enum class Op {
   constant, cast, where, eq, ne, lt, le, gt, ge, add, sub, mul, neg, abs, square, maximum, minimum,
   relu, bit_and, bit_or, bit_xor, bit_not, floor_divide, trunc_divide, remainder, div, pow,
   reciprocal, sqrt, rsqrt, exp, log, log1p, sin, cos, erf, tanh, floor, ceil, round, isnan, sigmoid,
-  silu, mish, gelu, gelu_tanh, hardswish, hardsigmoid, leaky_relu, elu, softplus,
+  silu, mish, gelu, gelu_tanh, hardswish, hardsigmoid, leaky_relu, elu, softplus, quantize,
+  dequantize,
 };
 // clang-format on
 
@@ -22,6 +23,9 @@ struct Instruction {
   DType dtype;
   std::vector<int> arguments;
   std::vector<Number> immediates;
+
+  // Of `quantize` and `dequantize`.
+  Quantization quantization() const;
 };
 
 // The inputs are the first values, each instruction makes one more, and the last is the result.

@@ -11,6 +11,10 @@ namespace fusion {
 
 using Number = std::variant<int64_t, double>;
 
+inline float as_float(const Number& number) {
+  return std::visit([](auto given) { return static_cast<float>(given); }, number);
+}
+
 // What a step keeps from call to call, but cannot share between calls that run at once.
 struct StepState {
   virtual ~StepState() = default;
@@ -39,6 +43,9 @@ struct BadId {
   Index element;
   Number value;
 };
+
+// Thrown by a step that has quantized a NaN or an infinity, and raised as NotFiniteError.
+struct NotFinite {};
 
 class Step {
  public:

@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include "core/parallel.h"
 #include "kernels/evaluator.h"
 #include "kernels/kernels.h"
@@ -26,6 +28,7 @@ class Elementwise : public Step {
   }
 
   void run(const Frame& frame) const override {
+    std::atomic<bool> finite = true;
     parallel_for(threads_, nest_.count(), [&](Index begin, Index end, int thread) {
       std::byte* scratch = thread_scratch(frame, thread);
       Tile* tiles = reinterpret_cast<Tile*>(scratch + evaluator_.scratch_bytes());
@@ -33,9 +36,12 @@ class Elementwise : public Step {
         for (int i = 0; i < std::ssize(operands_); ++i) {
           tiles[i] = nest_.tile(i, patch, frame.data(operands_[i]), size_of(operands_[i].dtype));
         }
-        evaluator_.run(tiles + 1, tiles[0], patch.rows, patch.columns, scratch);
+        if (!evaluator_.run(tiles + 1, tiles[0], patch.rows, patch.columns, scratch)) {
+          finite = false;
+        }
       });
     });
+    if (!finite) throw NotFinite{};
   }
 
  private:

@@ -21,7 +21,8 @@ class EmbeddingBag : public Step {
   EmbeddingBag(const Term& term, const Operand& starts, Reduction reduction, const Operand& out,
                int threads, bool wide)
       : Step(kernel_name("embedding_bag"), threads),
-        term_{reads(term.table), reads(term.ids), {}, reads(term.weights), term.skip},
+        term_{reads(term.table),   reads(term.ids), {},
+              reads(term.weights), term.skip,       reads(term.table_scales)},
         finder_(term),
         starts_(reads(starts)),
         out_(writes(out)),
@@ -37,9 +38,9 @@ class EmbeddingBag : public Step {
     if (bags() == 0) return;
     Index* const starts = reinterpret_cast<Index*>(frame.scratch);
     read_starts(frame, starts);
-    const RowList list =
-        RowList::in(reinterpret_cast<std::byte*>(starts + bags() + 1), id_count(),
-                    term_.weights.has_value(), !term_.table.is_dense(1) || !out_.is_dense(1));
+    const RowList list = RowList::in(
+        reinterpret_cast<std::byte*>(starts + bags() + 1), id_count(), term_.weights.has_value(),
+        !term_.table.is_dense(1) || !out_.is_dense(1), term_.table_scales.has_value());
     std::atomic<bool> failed = false;
     parallel_for(threads_, bags(), [&](Index begin, Index end, int) {
       // Rows are listed, and so prefetched, some way ahead of the bag that is being reduced.
@@ -88,8 +89,9 @@ class EmbeddingBag : public Step {
 
 StepPtr embedding_bag(const Operand& table, const Operand& ids, const Operand& starts,
                       const OptionalOperand& weights, std::optional<Index> skip,
-                      Reduction reduction, const Operand& out, int threads, bool wide) {
-  Term term{table, as_cells(ids, "ids"), {}, {}, skip};
+                      Reduction reduction, const Operand& out, int threads, bool wide,
+                      const OptionalOperand& table_scales) {
+  Term term{table, as_cells(ids, "ids"), {}, {}, skip, table_scales};
   if (weights) term.weights = as_cells(*weights, "weights");
   out.expect("out", DType::float32, 2);
   check_term(term, {ids.shape[0], 1, out.shape[1]});

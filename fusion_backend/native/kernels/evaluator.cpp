@@ -23,10 +23,6 @@ uint64_t bits_of(const Number& number, DType dtype) {
   });
 }
 
-float as_float(const Number& number) {
-  return std::visit([](auto given) { return static_cast<float>(given); }, number);
-}
-
 Operation choose_operation(const Program& program, const Instruction& instruction) {
   const int last = instruction.arguments.back();
   if (instruction.op == Op::pow && last >= program.input_count()) {
@@ -69,8 +65,14 @@ Evaluator::Evaluator(const Program& program) : input_count_(program.input_count(
       constants_.push_back({value++, bits_of(instruction.immediates[0], instruction.dtype)});
       continue;
     }
-    Call call{choose_operation(program, instruction), value++, {}, {}};
+    Call call{instruction.op, nullptr, value++, {}, {}, {}};
     std::copy(instruction.arguments.begin(), instruction.arguments.end(), call.arguments);
+    if (call.op == Op::quantize || call.op == Op::dequantize) {
+      const int bytes = call.op == Op::quantize ? call.result : call.arguments[0];
+      call.code = {instruction.quantization(), program.dtype_of(bytes)};
+    } else {
+      call.operation = choose_operation(program, instruction);
+    }
     std::transform(instruction.immediates.begin(), instruction.immediates.end(), call.immediates,
                    as_float);
     const Instruction* cast = undone_cast(program, instruction);
@@ -116,9 +118,24 @@ void Evaluator::place_values(const Program& program) {
 
 Index Evaluator::scratch_bytes() const { return blocks_bytes_ + values_.size() * sizeof(void*); }
 
-void Evaluator::run(const Tile* inputs, Tile out, Index rows, Index columns,
+bool Evaluator::Call::run(void* const* data, Index count) const {
+  const void* const from[] = {data[arguments[0]], data[arguments[1]], data[arguments[2]]};
+  if (op == Op::quantize) {
+    return quantize_row(static_cast<const float*>(from[0]), nullptr, code,
+                        static_cast<uint8_t*>(data[result]), count);
+  }
+  if (op == Op::dequantize) {
+    dequantize_row(static_cast<const uint8_t*>(from[0]), code, static_cast<float*>(data[result]),
+                   count);
+  } else {
+    operation(data[result], from, immediates, count);
+  }
+  return true;
+}
+
+bool Evaluator::run(const Tile* inputs, Tile out, Index rows, Index columns,
                     std::byte* scratch) const {
-  if (rows == 0 || columns == 0) return;
+  if (rows == 0 || columns == 0) return true;
   const Index block_columns = std::min(columns, kBlock);
   Index block_rows = std::min(rows, kBlock / block_columns);
   if (columns >= kLongRow && block_rows > 1) {
@@ -141,6 +158,7 @@ void Evaluator::run(const Tile* inputs, Tile out, Index rows, Index columns,
   const int result = static_cast<int>(values_.size()) - 1;
   const bool result_is_computed = !calls_.empty() && calls_.back().result == result;
 
+  bool finite = true;
   for (Index row = 0; row < rows; row += block_rows) {
     const Index height = std::min(block_rows, rows - row);
     for (Index column = 0; column < columns; column += block_columns) {
@@ -163,14 +181,11 @@ void Evaluator::run(const Tile* inputs, Tile out, Index rows, Index columns,
       const Tile target = moved(out, row, column, result_size);
       const bool direct = result_is_computed && is_packed(target, height, width);
       if (result_is_computed) data[result] = direct ? target.data : scratch + result_place;
-      for (const Call& call : calls_) {
-        const void* const arguments[] = {data[call.arguments[0]], data[call.arguments[1]],
-                                         data[call.arguments[2]]};
-        call.operation(data[call.result], arguments, call.immediates, height * width);
-      }
+      for (const Call& call : calls_) finite &= call.run(data, height * width);
       if (!direct) copy_tile({data[result], width, 1}, target, height, width, result_size);
     }
   }
+  return finite;
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -3,6 +3,7 @@
 
 #include "core/nest.h"
 #include "kernels/operations.h"
+#include "kernels/quantize.h"
 
 namespace fusion::FUSION_ISA {
 
@@ -15,7 +16,8 @@ class Evaluator {
   Index scratch_bytes() const;
 
   // `inputs` has a tile for each of the program's, of any strides. `out` may be one of them.
-  void run(const Tile* inputs, Tile out, Index rows, Index columns, std::byte* scratch) const;
+  // False if a value that it quantized was not finite.
+  bool run(const Tile* inputs, Tile out, Index rows, Index columns, std::byte* scratch) const;
 
  private:
   struct Value {
@@ -27,10 +29,14 @@ class Evaluator {
     uint64_t bits;
   };
   struct Call {
-    Operation operation;
+    Op op;
+    Operation operation;  // null for quantize and dequantize, which have `code` instead
     int result;
     int arguments[3];
     float immediates[3];
+    ByteCode code;
+
+    bool run(void* const* data, Index count) const;
   };
 
   void drop_unread_calls(int value_count);

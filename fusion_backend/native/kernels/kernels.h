@@ -23,12 +23,19 @@ struct Term {
   Operand table, ids;
   OptionalOperand offsets, weights;
   std::optional<Index> skip;
+  OptionalOperand table_scales;  // for each row of an int8 table
 };
 
 struct Field {
   std::vector<Term> terms;
   Reduction reduction;
   Operand out;
+};
+
+// How lookups write bytes. There are factors, or none, for each field and then each dense part.
+struct LookupsCode {
+  Quantization quantization;
+  std::vector<OptionalOperand> factors;
 };
 
 struct TakeIndex {
@@ -52,11 +59,12 @@ FUSION_KERNEL(StepPtr cumsum(const Operand& source, int axis, const Operand& out
 FUSION_KERNEL(StepPtr softmax(const Operand& source, int axis, bool log, const Operand& out,
                               int threads, bool wide))
 FUSION_KERNEL(StepPtr lookups(const std::vector<Field>& fields,
-                              const std::vector<OperandPair>& dense, int threads, bool wide))
+                              const std::vector<OperandPair>& dense, int threads, bool wide,
+                              const std::optional<LookupsCode>& code))
 FUSION_KERNEL(StepPtr embedding_bag(const Operand& table, const Operand& ids, const Operand& starts,
                                     const OptionalOperand& weights, std::optional<Index> skip,
-                                    Reduction reduction, const Operand& out, int threads,
-                                    bool wide))
+                                    Reduction reduction, const Operand& out, int threads, bool wide,
+                                    const OptionalOperand& table_scales))
 FUSION_KERNEL(StepPtr take(const Operand& source, const std::vector<TakeIndex>& indices, bool wrap,
                            const Operand& out, int threads))
 FUSION_KERNEL(StepPtr normalize(const Operand& source, const OptionalOperand& residual,
@@ -67,6 +75,7 @@ FUSION_KERNEL(StepPtr group_norm(const Operand& source, Index groups, const Opti
                                  int threads))
 FUSION_KERNEL(StepPtr pool(Reduction op, const Operand& source,
                            const std::vector<std::vector<PoolWindow>>& windows, const Operand& out,
-                           int threads))
+                           int threads, const std::optional<Quantization>& source_code,
+                           const std::optional<Quantization>& out_code))
 
 }  // namespace fusion

@@ -1,16 +1,36 @@
-// The entry points of the kernels that arithmetic bounds. All are built on product.h.
+// The entry points of the kernels that arithmetic bounds. See product.h and int8_product.h.
 #pragma once
 
 #include "kernels/kernels.h"
 
 namespace fusion {
 
+constexpr Index kInt8PanelColumns = 64;
+// A run of an int8 layer's inputs is padded to a multiple of this.
+constexpr Index kInt8DepthUnit = 8;
+constexpr Index kMaxInt8Depth = 65536;  // so that no sum leaves 32 bits
+
+// All of an int8 layer but its source and its destination. _core.pyi says what each part is.
+struct Int8Layer {
+  OptionalOperand source_factors;
+  Operand panels, offsets, scales, bias;
+  OptionalOperand addend, addend_scales;
+  int addend_zero_point;
+  std::optional<Instruction> activation;
+  float low, high;
+  OptionalOperand factors;
+  int zero_point;
+};
+
 FUSION_KERNEL(Index vector_lanes())
 FUSION_KERNEL(Index panel_width())
+FUSION_KERNEL(Index int8_strip_width())
 
 FUSION_KERNEL(StepPtr fully_connected(const Operand& source, const Operand& panels,
                                       const OptionalOperand& bias, const OptionalOperand& addend,
                                       float low, float high, const Operand& out, int threads))
+FUSION_KERNEL(StepPtr int8_layer(const Operand& source, int row_rank, const Int8Layer& layer,
+                                 const Operand& out, int threads))
 FUSION_KERNEL(StepPtr matmul(const Operand& a, const Operand& b, float scale, const Operand& out,
                              int threads))
 FUSION_KERNEL(StepPtr attention(const Operand& query, const Operand& key, const Operand& value,

@@ -1,6 +1,8 @@
+#include <atomic>
+
 #include "core/parallel.h"
 #include "kernels/kernels.h"
-#include "kernels/simd.h"
+#include "kernels/quantize.h"
 
 namespace fusion::FUSION_ISA {
 namespace {
@@ -14,13 +16,26 @@ void check_window(const PoolWindow& window, Index size) {
           "a window leaves the source");
 }
 
-template <bool kMax>
+using Code = std::optional<Quantization>;
+
+ByteCode checked_code(const char* role, const Operand& operand, const Code& code) {
+  operand.expect_rank(role, 5);
+  code ? code->check(operand.dtype) : operand.expect(role, DType::float32);
+  return {code.value_or(Quantization{}), operand.dtype};
+}
+
+// The source's elements are floats or bytes.
+template <bool kMax, class Element>
 class Pool : public Step {
  public:
-  Pool(const Operand& source, const Windows& windows, const Operand& out, int threads)
-      : Step(kernel_name("pool"), threads), source_(reads(source)), out_(writes(out)) {
-    source.expect("source", DType::float32, 5);
-    out.expect("out", DType::float32);
+  Pool(const Operand& source, const Windows& windows, const Operand& out, int threads,
+       const Code& source_code, const Code& out_code)
+      : Step(kernel_name("pool"), threads),
+        source_(reads(source)),
+        out_(writes(out)),
+        source_code_(checked_code("source", source, source_code)),
+        out_code_(checked_code("out", out, out_code)) {
+    if (out_code) reserve_scratch(count_of({out.shape[1], sizeof(float)}));
     require(windows.size() == 3, "there must be a list of windows for each of three axes");
     out.expect_shape("out", {source.shape[0], source.shape[1], std::ssize(windows[0]),
                              std::ssize(windows[1]), std::ssize(windows[2])});
@@ -40,24 +55,28 @@ class Pool : public Step {
     const bool channels_last = source_.strides[1] == 1 && to_strides[1] == 1 && shape[1] > 1;
     const Index planes = channels_last ? 1 : shape[1];
     const Index lines = shape[0] * planes * shape[2] * shape[3];
-    parallel_for(threads_, lines, [&](Index begin, Index end, int) {
+    const bool writes_bytes = out_.dtype != DType::float32;
+    std::atomic<bool> finite = true;
+    parallel_for(threads_, shape[1] ? lines : 0, [&](Index begin, Index end, int thread) {
       for (Index line = begin; line < end; ++line) {
         const Index h = line % shape[3], d = line / shape[3] % shape[2];
         const Index image = line / shape[3] / shape[2], n = image / planes, c = image % planes;
-        const float* from =
-            frame.data<float>(source_) + n * source_.strides[0] + c * source_.strides[1];
-        float* to = frame.data<float>(out_) + n * to_strides[0] + c * to_strides[1] +
-                    d * to_strides[2] + h * to_strides[3];
-        for (Index w = 0; w < shape[4]; ++w) {
+        const Element* from =
+            frame.data<Element>(source_) + n * source_.strides[0] + c * source_.strides[1];
+        Index at = n * to_strides[0] + c * to_strides[1] + d * to_strides[2] + h * to_strides[3];
+        for (Index w = 0; w < shape[4]; ++w, at += to_strides[4]) {
           const Box box{spans_[0][d], spans_[1][h], spans_[2][w]};
-          if (channels_last) {
-            pool_channels(box, from, to + w * to_strides[4], shape[1]);
-          } else {
-            pool_one(box, from, to + w * to_strides[4]);
+          float* to =
+              writes_bytes ? thread_scratch<float>(frame, thread) : frame.data<float>(out_) + at;
+          channels_last ? pool_channels(box, from, to, shape[1]) : pool_one(box, from, to);
+          if (writes_bytes && !quantize_row(to, nullptr, out_code_, frame.data<uint8_t>(out_) + at,
+                                            channels_last ? shape[1] : 1)) {
+            finite = false;
           }
         }
       }
     });
+    if (!finite) throw NotFinite{};
   }
 
  private:
@@ -70,11 +89,11 @@ class Pool : public Step {
     Span d, h, w;
 
     template <class Visit>
-    FUSION_INLINE void for_each(const float* from, const Visit& visit) const {
+    FUSION_INLINE void for_each(const Element* from, const Visit& visit) const {
       from += d.offset + h.offset + w.offset;
       for (Index i = 0; i < d.count; ++i) {
         for (Index j = 0; j < h.count; ++j) {
-          const float* line = from + i * d.stride + j * h.stride;
+          const Element* line = from + i * d.stride + j * h.stride;
           for (Index k = 0; k < w.count; ++k) visit(line + k * w.stride);
         }
       }
@@ -86,23 +105,33 @@ class Pool : public Step {
   };
 
   static constexpr float kStart = kMax ? -kInfinity : 0;
-  static Vec combine(Vec total, Vec x) { return kMax ? maximum(total, x) : total + x; }
+  static Vec combine(Vec total, Vec x) {
+    if (!kMax) return total + x;
+    return std::is_same_v<Element, float> ? maximum(total, x) : larger(total, x);
+  }
+
+  FUSION_INLINE Vec read(const float* x, auto lanes) const { return lanes.load(x); }
+  FUSION_INLINE Vec read(const uint8_t* x, auto lanes) const {
+    return source_code_.decode_first(x, lanes.count);
+  }
+  FUSION_INLINE Vec read_one(const float* x) const { return splat(*x); }
+  FUSION_INLINE Vec read_one(const uint8_t* x) const { return source_code_.decode_first(x, 1); }
 
   // In a vector too, since its maximum has no branch to mispredict.
-  __attribute__((flatten)) static void pool_one(const Box& box, const float* from, float* to) {
+  __attribute__((flatten)) void pool_one(const Box& box, const Element* from, float* to) const {
     Vec total = splat(kStart);
-    box.for_each(from, [&](const float* x) { total = combine(total, splat(*x)); });
+    box.for_each(from, [&](const Element* x) { total = combine(total, read_one(x)); });
     *to = box.finish(total[0]);
   }
 
-  __attribute__((flatten)) static void pool_channels(const Box& box, const float* from, float* to,
-                                                     Index channels) {
+  __attribute__((flatten)) void pool_channels(const Box& box, const Element* from, float* to,
+                                              Index channels) const {
     for_each_strip<8>(0, channels, [&](Index channel, auto vectors, auto lanes) {
       Vec totals[vectors.value];
       for (Vec& total : totals) total = splat(kStart);
-      box.for_each(from + channel, [&](const float* x) {
+      box.for_each(from + channel, [&](const Element* x) {
         for (int v = 0; v < vectors; ++v)
-          totals[v] = combine(totals[v], lanes.load(x + v * kLanes));
+          totals[v] = combine(totals[v], read(x + v * kLanes, lanes));
       });
       for (int v = 0; v < vectors; ++v)
         lanes.store(to + channel + v * kLanes, box.finish(totals[v]));
@@ -110,16 +139,24 @@ class Pool : public Step {
   }
 
   Operand source_, out_;
+  ByteCode source_code_, out_code_;
   std::vector<Span> spans_[3];
 };
+
+template <bool kMax, class... Arguments>
+StepPtr make_pool(const Operand& source, const Arguments&... others) {
+  if (source.dtype == DType::float32) return std::make_unique<Pool<kMax, float>>(source, others...);
+  return std::make_unique<Pool<kMax, uint8_t>>(source, others...);
+}
 
 }  // namespace
 
 StepPtr pool(Reduction op, const Operand& source, const Windows& windows, const Operand& out,
-             int threads) {
-  if (op == Reduction::max) return std::make_unique<Pool<true>>(source, windows, out, threads);
-  require(op == Reduction::mean, "pooling is by max or mean");
-  return std::make_unique<Pool<false>>(source, windows, out, threads);
+             int threads, const Code& source_code, const Code& out_code) {
+  require(op == Reduction::max || op == Reduction::mean, "pooling is by max or mean");
+  return op == Reduction::max
+             ? make_pool<true>(source, windows, out, threads, source_code, out_code)
+             : make_pool<false>(source, windows, out, threads, source_code, out_code);
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "kernels/ids.h"
-#include "kernels/simd.h"
+#include "kernels/quantize.h"
 
 namespace fusion::FUSION_ISA {
 namespace {
@@ -163,6 +163,36 @@ void sum_wide(bool mean, RowList list, Index length, Tile out, Index rows, Index
   }
 }
 
+template <bool kMax>
+void reduce_bytes(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
+  const ByteCode code({}, DType::int8);
+  for (Index row = 0; row < rows; ++row, list = list.from(length)) {
+    float* const target = static_cast<float*>(out.data) + row * out.row_stride;
+    const Index divisor = divisor_of(list, length, mean);
+    for_each_strip<4>(0, width, [&](Index column, auto vectors, auto lanes) {
+      Vec totals[vectors.value];
+      for (Vec& total : totals) total = splat(kMax ? -kInfinity : kStart);
+      for (Index i = 0; i < length; ++i) {
+        if (!list.rows[i]) continue;
+        const uint8_t* bytes = reinterpret_cast<const uint8_t*>(list.rows[i]) + column;
+        for (int v = 0; v < vectors; ++v) {
+          const Vec value = code.decode_first(bytes + v * kLanes, lanes.count) * list.weights[i];
+          totals[v] = accumulate<kMax>(totals[v], value);
+        }
+      }
+      for (int v = 0; v < vectors; ++v) {
+        const Vec result = finish(totals[v], divisor);
+        float* const to = target + (column + v * kLanes) * out.column_stride;
+        if (out.column_stride == 1) {
+          lanes.store(to, result);
+        } else {
+          for (Index at = 0; at < lanes.count; ++at) to[at * out.column_stride] = result[at];
+        }
+      }
+    });
+  }
+}
+
 // For rows of a vector or more. The last vector overlaps the one before it.
 void gather(const float* const* list, Tile out, Index rows, Index width) {
   for (Index row = 0; row < rows; ++row) {
@@ -180,7 +210,12 @@ void gather(const float* const* list, Tile out, Index rows, Index width) {
 }  // namespace
 
 void check_term(const Term& term, const Dims& shape) {
-  term.table.expect("a table", DType::float32, 2);
+  term.table.expect("a table", term.table_scales ? DType::int8 : DType::float32, 2);
+  if (term.table_scales) {
+    term.table_scales->expect("a table's scales", DType::float32);
+    term.table_scales->expect_shape("a table's scales", {term.table.shape[0]});
+    require(term.table.is_dense(1), "the rows of an int8 table must be dense");
+  }
   term.table.expect_shape("a table", {term.table.shape[0], shape[2]});
   term.ids.expect_rank("ids", 3);
   term.ids.expect_shape("ids", {shape[0], shape[1], term.ids.shape[2]});
@@ -200,8 +235,11 @@ void check_row_reduction(Reduction reduction, bool weighted) {
 }
 
 RowFinder::RowFinder(const Term& term)
-    : list_rows_(
-          with_type(term.ids.dtype, []<class Id>(Id) { return &RowFinder::list_rows_of<Id>; })),
+    : list_rows_(with_type(term.ids.dtype,
+                           [&]<class Id>(Id) {
+                             return term.table_scales ? &RowFinder::list_rows_of<Id, int8_t>
+                                                      : &RowFinder::list_rows_of<Id, float>;
+                           })),
       columns_(term.ids.shape[1]),
       length_(term.ids.shape[2]),
       table_rows_(term.table.shape[0]),
@@ -210,23 +248,26 @@ RowFinder::RowFinder(const Term& term)
       table_(term.table),
       ids_(term.ids),
       offsets_(term.offsets),
-      weights_(term.weights) {}
+      weights_(term.weights),
+      table_scales_(term.table_scales) {}
 
-template <class Id>
-bool RowFinder::list_rows_of(const Frame& frame, Cells cells, Index first_column,
-                             const float** rows, Index pitch) const {
+template <class Id, class Element>
+bool RowFinder::list_rows_of(const Frame& frame, Cells cells, Index first_column, RowList list,
+                             Index pitch) const {
   static constexpr Index kZero = 0;
   const Id* ids = ids_.data<Id>(frame);
   const Index* offsets = offsets_.data(frame, &kZero);
-  const float* table = table_.data(frame) + table_.at(0, 0, first_column);
+  const Element* table = table_.data<Element>(frame) + table_.at(0, 0, first_column);
+  const float* scales = table_scales_.data(frame);
   // With a copy of this, the compiler can keep it in registers across the loop's stores.
   const auto list_row = [=, *this](Index entry, Index row, Index column, Index l) {
     const Index id = to_id(ids[ids_.at(row, column, l)], offsets[offsets_.at(0, column, l)]);
     if (!is_inside(id, table_rows_)) return false;
-    const float* found = table + table_.at(0, id, 0);
+    const Element* found = table + table_.at(0, id, 0);
     __builtin_prefetch(found);
     __builtin_prefetch(found + prefetch_ahead_);
-    rows[entry] = id == skip_ ? nullptr : found;
+    list.rows[entry] = id == skip_ ? nullptr : reinterpret_cast<const float*>(found);
+    if (sizeof(Element) == 1) list.weights[entry] *= scales[table_scales_.at(0, 0, id)];
     return true;
   };
   return for_each_id(columns_, length_, cells, pitch, list_row);
@@ -247,7 +288,9 @@ void reduce_rows(Reduction reduction, bool wide, RowList list, Index length, Til
                  Index width) {
   const bool max = reduction == Reduction::max;
   auto* reduce = max ? reduce_dense<true, false> : reduce_dense<false, false>;
-  if (wide && !max && length > 1) {
+  if (list.of_bytes) {
+    reduce = max ? reduce_bytes<true> : reduce_bytes<false>;
+  } else if (wide && !max && length > 1) {
     reduce = sum_wide;
   } else if (list.strides) {
     reduce = max ? reduce_strided<true> : reduce_strided<false>;

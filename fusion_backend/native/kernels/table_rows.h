@@ -10,16 +10,18 @@ struct RowList {
   const float** rows;  // null for an id that is skipped
   float* weights;      // null if no row has a weight
   Index* strides;      // null if all rows, and the destination, are dense
+  bool of_bytes;       // the rows are int8, and each has a weight: its scale is part of that
 
   static constexpr Index kEntryBytes = sizeof(float*) + sizeof(Index) + sizeof(float);
-  static RowList in(std::byte* memory, Index capacity, bool weighted, bool strided) {
+  static RowList in(std::byte* memory, Index capacity, bool weighted, bool strided, bool of_bytes) {
     Index* strides = reinterpret_cast<Index*>(memory) + capacity;
     return {reinterpret_cast<const float**>(memory),
-            weighted ? reinterpret_cast<float*>(strides + capacity) : nullptr,
-            strided ? strides : nullptr};
+            weighted || of_bytes ? reinterpret_cast<float*>(strides + capacity) : nullptr,
+            strided ? strides : nullptr, of_bytes};
   }
   RowList from(Index entry) const {
-    return {rows + entry, weights ? weights + entry : nullptr, strides ? strides + entry : nullptr};
+    return {rows + entry, weights ? weights + entry : nullptr, strides ? strides + entry : nullptr,
+            of_bytes};
   }
 };
 
@@ -67,22 +69,22 @@ class RowFinder {
   bool list_rows(const Frame& frame, Cells cells, Index first_column, RowList list,
                  Index pitch) const {
     if (list.weights || list.strides) list_weights_and_strides(frame, cells, list, pitch);
-    return (this->*list_rows_)(frame, cells, first_column, list.rows, pitch);
+    return (this->*list_rows_)(frame, cells, first_column, list, pitch);
   }
 
  private:
-  template <class Id>
-  bool list_rows_of(const Frame& frame, Cells cells, Index first_column, const float** rows,
+  template <class Id, class Element>
+  bool list_rows_of(const Frame& frame, Cells cells, Index first_column, RowList list,
                     Index pitch) const;
   void list_weights_and_strides(const Frame& frame, Cells cells, RowList list, Index pitch) const;
 
-  bool (RowFinder::*list_rows_)(const Frame&, Cells, Index, const float**, Index) const;
+  bool (RowFinder::*list_rows_)(const Frame&, Cells, Index, RowList, Index) const;
   Index columns_, length_, table_rows_, skip_;
   Index prefetch_ahead_;  // how far into a row its second prefetch goes
-  Grid<const float> table_;
+  Grid<void> table_;
   Grid<void> ids_;
   Grid<const Index> offsets_;
-  Grid<const float> weights_;
+  Grid<const float> weights_, table_scales_;
 };
 
 // Reduces `length` entries of the list into each row of `out`.

@@ -9,7 +9,7 @@
 namespace fusion {
 namespace {
 
-nb::handle id_error;
+nb::handle id_error, not_finite_error;
 
 // Copies to contiguous memory, and returns where the copy ends.
 std::byte* pack(std::byte* from, std::span<const Index> shape, std::span<const Index> strides,
@@ -265,6 +265,9 @@ nb::list Plan::run(const Inputs& inputs, bool as_torch, double* seconds) {
     if (failure) std::rethrow_exception(failure);
   } catch (const BadId& bad) {
     raise_id_error(bad, step);
+  } catch (const NotFinite&) {
+    PyErr_Format(not_finite_error.ptr(), "step %zu quantized a value that is not finite", step);
+    nb::raise_python_error();
   }
   return results;
 }
@@ -289,6 +292,10 @@ void bind_plan(nb::module_& module) {
   if (!id_error) nb::raise_python_error();
   module.attr("IdError") = id_error;
   module.attr("SANITIZED") = kSanitized;
+  not_finite_error = PyErr_NewException("fusion_backend.native._core.NotFiniteError",
+                                        PyExc_ArithmeticError, nullptr);
+  if (!not_finite_error) nb::raise_python_error();
+  module.attr("NotFiniteError") = not_finite_error;
 
   nb::class_<Arenas>(module, "Arenas").def(nb::init<>()).def_prop_ro("nbytes", bytes_in);
 

@@ -18,13 +18,23 @@ Reduction read(nb::handle value) {
 
 template <>
 Term read(nb::handle value) {
-  return read_record<Term, Operand, Operand, OptionalOperand, OptionalOperand,
-                     std::optional<Index>>(value);
+  return read_record<Term, Operand, Operand, OptionalOperand, OptionalOperand, std::optional<Index>,
+                     OptionalOperand>(value);
+}
+
+template <>
+Quantization read(nb::handle value) {
+  return read_record<Quantization, float, int>(value);
 }
 
 template <>
 Field read(nb::handle value) {
   return read_record<Field, std::vector<Term>, Reduction, Operand>(value);
+}
+
+template <>
+LookupsCode read(nb::handle value) {
+  return read_record<LookupsCode, Quantization, std::vector<OptionalOperand>>(value);
 }
 
 template <>
@@ -37,10 +47,17 @@ PoolWindow read(nb::handle value) {
   return read_record<PoolWindow, Index, Index, Index, Index>(value);
 }
 
+template <>
+Int8Layer read(nb::handle value) {
+  return read_record<Int8Layer, OptionalOperand, Operand, Operand, Operand, Operand,
+                     OptionalOperand, OptionalOperand, int, std::optional<Instruction>, float,
+                     float, OptionalOperand, int>(value);
+}
+
 namespace {
 
 auto argument(const char* name) { return nb::arg(name).none(); }
-auto argument(const nb::arg_v& with_default) { return with_default; }
+auto argument(const auto& with_default) { return with_default; }
 
 // Each argument is read as the type that the kernel's factory declares.
 template <class... Arguments, class... Names>
@@ -91,20 +108,26 @@ void bind_steps(nb::module_& module) {
   module.def("vector_lanes", [] { return FUSION_FORMS(vector_lanes).current()(); });
   module.def("panel_width", [] { return FUSION_FORMS(panel_width).current()(); });
 
+  DEF_STEP(int8_layer, "source", "row_rank", "layer", "out", "threads");
+  module.def("int8_panel_widths", [] {
+    return nb::make_tuple(kInt8PanelColumns, FUSION_FORMS(int8_strip_width).current()());
+  });
+
   const nb::arg_v wide = nb::arg("wide") = false;
   DEF_STEP(copy, "pairs", "threads");
   DEF_STEP(elementwise, "program", "inputs", "out", "threads");
   DEF_STEP(reduce, "op", "source", "axes", "out", "threads", wide);
   DEF_STEP(cumsum, "source", "axis", "out", "threads");
   DEF_STEP(softmax, "source", "axis", "log", "out", "threads", wide);
-  DEF_STEP(lookups, "fields", "dense", "threads", wide);
+  DEF_STEP(lookups, "fields", "dense", "threads", wide, nb::arg("code") = nb::none());
   DEF_STEP(embedding_bag, "table", "ids", "starts", "weights", "skip", "reduction", "out",
-           "threads", wide);
+           "threads", wide, nb::arg("table_scales") = nb::none());
   DEF_STEP(take, "source", "indices", "wrap", "out", "threads");
   DEF_STEP(normalize, "source", "residual", "weight", "bias", "eps", "center", "out", "threads",
            wide);
   DEF_STEP(group_norm, "source", "groups", "weight", "bias", "eps", "out", "threads");
-  DEF_STEP(pool, "op", "source", "windows", "out", "threads");
+  DEF_STEP(pool, "op", "source", "windows", "out", "threads", nb::arg("source_code") = nb::none(),
+           nb::arg("out_code") = nb::none());
 }
 
 }  // namespace fusion

@@ -8,6 +8,7 @@ from fusion_backend import native
 from fusion_backend.decline import require
 from fusion_backend.graph import Node, dtypes
 from fusion_backend.graph.dims import dims_in
+from fusion_backend.graph.int8 import code_of
 from fusion_backend.graph.ops import OPS
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
@@ -20,11 +21,12 @@ _FOR_INTEGERS = _DIVISIONS | {
     *("where", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"),
     *("add", "sub", "mul", "neg", "abs", "square", "maximum", "minimum", "relu", "clamp"),
 }
-_CHEAP = _FOR_INTEGERS - _DIVISIONS | {"cast"}
+_CONVERSIONS = {"cast", "quantize", "dequantize"}
+_CHEAP = _FOR_INTEGERS - _DIVISIONS | _CONVERSIONS
 
 
 def _check(node: Node) -> None:
-    if node.op == "cast":
+    if node.op in _CONVERSIONS:
         return
     dtype = node.inputs[-1].dtype
     is_known = dtype == "float32" or (dtype in _ARITHMETIC and node.op in _FOR_INTEGERS)
@@ -69,17 +71,30 @@ def _compile(nodes: Sequence[Node]) -> _Pass:
             for op, bound in (("maximum", node.attrs["min"]), ("minimum", node.attrs["max"])):
                 x = x if bound is None else add(op, dtype, x, literal(bound, dtype))
             return x
-        if node.op == "gelu":
-            return add("gelu_tanh" if node.attrs["approximate"] == "tanh" else "gelu", dtype, x)
         if node.op == "pow" and _is_literal(node.inputs[1]) and node.inputs[1].value.item() == 3:
             return add("mul", dtype, add("square", dtype, x), x)
-        immediates = [float(node.attrs[name]) for name in OPS[node.op].attrs]
-        return add(node.op, dtype, *map(value, node.inputs), immediates=immediates)
+        op, immediates = spelling(node)
+        if op == "quantize" and node.inputs[1:]:
+            scaled = add("mul", "float32", x, value(node.inputs[1]))
+            return add(op, dtype, scaled, immediates=immediates)
+        if op == "dequantize" and node.inputs[1:]:
+            factors = value(node.inputs[1])
+            return add("mul", dtype, add(op, dtype, x, immediates=immediates), factors)
+        return add(op, dtype, *map(value, node.inputs), immediates=immediates)
 
     for node in nodes:
         values[node] = translate(node)
     program = native.Program([node.dtype for node in inputs], instructions)
     return _Pass(program, tuple(inputs), sum(1 if node.op in _CHEAP else 4 for node in nodes))
+
+
+def spelling(node: Node) -> tuple[str, tuple[float | int, ...]]:
+    """The native instruction's name, and its immediates."""
+    if node.op == "gelu":
+        return "gelu_tanh" if node.attrs["approximate"] == "tanh" else "gelu", ()
+    if node.op in ("quantize", "dequantize"):
+        return node.op, code_of(node)
+    return node.op, tuple(float(node.attrs[name]) for name in OPS[node.op].attrs)
 
 
 def _is_literal(node: Node) -> bool:

@@ -2,7 +2,8 @@
 
 The unit is read backwards from each output. A concat hands each of its inputs a window of its own
 destination, and so on up, until a window meets a lookup or a sum of lookups. That is one field of
-the pass. Any node that fits none of this is lowered by its own rule, ahead of the pass.
+the pass. A `quantize` at the end makes the windows bytes. Any node that fits none of this is
+lowered by its own rule, ahead of the pass.
 """
 
 import math
@@ -15,6 +16,7 @@ from fusion_backend import native
 from fusion_backend.decline import require
 from fusion_backend.graph import Node
 from fusion_backend.graph.accumulation import is_wide
+from fusion_backend.graph.int8 import code_of
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.lowering.table import lower_alone, lowers
@@ -39,6 +41,9 @@ class _Members:
 
     def is_written(self, node: Node) -> bool:
         """Whether a pass can compute the node."""
+        if self.is_open(node) and node.op == "quantize":
+            factors = node.optional_input("factors")
+            return not factors or (factors.is_constant and factors.shape == node.shape[-1:])
         if not self.is_open(node) or node.dtype != "float32" or node.kind == "view":
             return False
         return node.op in ("concat", "stack") or self.reader.is_rows(node)
@@ -66,6 +71,9 @@ class _Pass:
         self._complaints: list[tuple[str, str]] = []
         self._windows: dict[Node, View] = {}  # where each value was first written
         self._work = 0
+        self._code: native.Quantization | None = None
+        self._field_factors: list[View | None] = []
+        self._dense_factors: list[View | None] = []
 
     def compute(self, nodes: Sequence[Node]) -> None:
         builder, members = self._builder, self._members
@@ -74,6 +82,8 @@ class _Pass:
         for node in reversed(nodes):
             while members.is_open(node) and node.kind == "view":
                 node = node.inputs[0]
+            if node.op == "quantize" and self._code not in (None, code_of(node)):
+                continue  # it gets a pass of its own
             if members.is_written(node) and node not in written:
                 if node not in self._windows or builder.schedule.is_output(node):
                     self._windows[node] = builder.destination(node)
@@ -81,9 +91,10 @@ class _Pass:
                 written[node] = self._windows[node]
         if self._fields or self._dense:
             threads = builder.threads(self._work)
-            step = native.lookups(self._fields, self._dense, threads, members.is_wide)
+            code = self._code and (self._code, self._field_factors + self._dense_factors)
+            step = native.lookups(self._fields, self._dense, threads, members.is_wide, code)
             detail = f"{len(self._complaints)} lookups, {len(self._dense)} dense parts"
-            builder.emit(step, detail, self._complaints)
+            builder.emit(step, detail + (", written as int8" if code else ""), self._complaints)
         for node, out in written.items():
             builder.bind(node, out)
         for node in nodes:
@@ -91,44 +102,76 @@ class _Pass:
 
     def _write(self, node: Node, out: View) -> None:
         """From an output back to the fields."""
-        builder, members, pending = self._builder, self._members, [(node, out)]
+        builder, members, targets = self._builder, self._members, [out]
+        if node.op == "quantize":
+            self._code = code_of(node)
+            targets += [builder.view(factors).expand(out.shape) for factors in node.inputs[1:]]
+            node = node.inputs[0]
+        pending: list[tuple[Node, Sequence[View]]] = [(node, targets)]
         while pending:
-            node, out = pending.pop()
-            self._windows.setdefault(node, out)
+            node, views = pending.pop()
+            if views[0].dtype == node.dtype:
+                self._windows.setdefault(node, views[0])
             op = node.op if members.is_open(node) else None
-            if not out.size:
+            if not views[0].size:
                 continue
             if op in ("concat", "stack"):
-                pending += zip(node.inputs[::-1], builder.parts(node, out)[::-1], strict=True)
-            elif op == "reshape" and (inner := out.reshape(builder.shape(node.inputs[0]))):
+                parts = zip(*(builder.parts(node, view) for view in views), strict=True)
+                pending += reversed(list(zip(node.inputs, parts, strict=True)))
+            elif op == "reshape" and (inner := _reshaped(views, builder.shape(node.inputs[0]))):
                 pending.append((node.inputs[0], inner))
-            elif op and members.reader.is_rows(node):
+            elif op and members.reader.is_rows(node) and _takes_rows(views):
                 rows = members.reader.read(node)
-                self._add_field(rows, out.unsqueeze(-1) if rows.width == 1 else out)
+                self._add_field(
+                    rows, [x.unsqueeze(-1) for x in views] if rows.width == 1 else views
+                )
             else:
-                self._add_dense(members.value(node.inputs[0] if op == "cast" else node), out)
+                self._add_dense(members.value(node.inputs[0] if op == "cast" else node), views)
 
-    # The kernel's operands are [rows, columns, width or bag].
+    # The kernel's operands are [rows, columns, width or bag]. `targets` has a destination, and then
+    # any factors of a `quantize`.
 
-    def _add_field(self, rows: Rows, out: View) -> None:
+    def _add_field(self, rows: Rows, targets: Sequence[View]) -> None:
         views = [view for term in rows.terms for view in term.views]
         by_column = [term.offsets for term in rows.terms if term.offsets]
-        for select, flatten in _three_axes([out, *views], by_column):
+        for select, flatten in _three_axes([*targets, *views], by_column):
             terms: list[native.Term] = []
             for term in rows.map(select).map(flatten).terms:
                 table = self._builder.view(term.table)
+                scales = _table_scales(self._builder, term.table)
                 offsets = term.offsets and term.offsets.select(0, 0)
-                terms.append((table, term.ids, offsets, term.scales, term.skip))
+                terms.append((table, term.ids, offsets, term.scales, term.skip, scales))
                 self._complaints.append(_complaint(term.table, table))
                 self._work += term.ids.size * (rows.width + _ID_COST)
-            self._fields.append((terms, rows.reduction, flatten(select(out))))
+            out, *factors = map(flatten, map(select, targets))
+            self._fields.append((terms, rows.reduction, out))
+            self._field_factors += factors or [None]
 
-    def _add_dense(self, source: View, out: View) -> None:
-        if len(out.shape) < 2:
-            source, out = source.unsqueeze(-1), out.unsqueeze(-1)
-        for select, flatten in _three_axes([out, source], []):
-            self._dense.append((flatten(select(source)), flatten(select(out))))
-        self._work += out.size
+    def _add_dense(self, source: View, targets: Sequence[View]) -> None:
+        views = [source, *targets]
+        if len(source.shape) < 2:
+            views = [view.unsqueeze(-1) for view in views]
+        for select, flatten in _three_axes(views, []):
+            part, out, *factors = map(flatten, map(select, views))
+            self._dense.append((part, out))
+            self._dense_factors += factors or [None]
+        self._work += source.size
+
+
+def _reshaped(views: Sequence[View], shape: Sequence[int]) -> list[View]:
+    """All of them, or none."""
+    found = [new for view in views if (new := view.reshape(shape))]
+    return found if len(found) == len(views) else []
+
+
+def _takes_rows(targets: Sequence[View]) -> bool:
+    """Floats are written at any strides, and bytes only side by side."""
+    are_dense = all(x.shape[-1:] in ((), (1,)) or x.strides[-1] == 1 for x in targets)
+    return are_dense or targets[0].dtype == "float32"
+
+
+def _table_scales(builder: PlanBuilder, table: Node) -> View | None:
+    return builder.view(table.attrs["scales"]) if table.dtype == "int8" else None
 
 
 _Change = Callable[[View], View]
@@ -193,6 +236,7 @@ def _ragged_bags(builder: PlanBuilder, unit: Unit) -> None:
         out,
         threads,
         is_wide(node),
+        _table_scales(builder, node.input("weight")),
     )
     order = f"is out of order, or not within the {ids.size} ids; the first offset must be 0"
     builder.emit(

@@ -1,9 +1,12 @@
 """Pooling. Every kind is one kernel, which is told each window."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from fusion_backend import native
+from fusion_backend.decline import require
+from fusion_backend.graph import Node, int8
+from fusion_backend.graph.ops import POOLS
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
@@ -31,7 +34,19 @@ def _sliding_windows(
         yield inside.start if inside else 0, len(inside), step, max(divisor, 1)
 
 
-@lowers("max_pool avg_pool adaptive_max_pool adaptive_avg_pool")
+def _codes(node: Node) -> list[native.Quantization | None]:
+    """Of the source and of the result. The largest of some bytes needs none of its own."""
+    codes = [node.attrs.get("source_code"), node.attrs.get("out_code")]
+    takes_bytes = "max" in node.op and node.dtype in int8.BYTES and not any(codes)
+    return [(1.0, 0), (1.0, 0)] if takes_bytes else codes
+
+
+def _check(node: Node) -> None:
+    for value, code in zip((node.inputs[0], node), _codes(node), strict=True):
+        require(code or value.dtype == "float32", f"we have no {value.dtype} kernel for it")
+
+
+@lowers(POOLS, _check)
 def _pool(builder: PlanBuilder, unit: Unit) -> None:
     node = unit.lead
     source = builder.view(node.input("input"))
@@ -49,6 +64,8 @@ def _pool(builder: PlanBuilder, unit: Unit) -> None:
     while len(windows) < 3:
         source, out, windows = source.unsqueeze(2), out.unsqueeze(2), [[(0, 1, 1, 1)], *windows]
     threads = builder.threads(source.size + out.size)
-    step = native.pool("max" if "max" in node.op else "mean", source, windows, out, threads)
-    builder.emit(step, node.op)
+    kind: Literal["max", "mean"] = "max" if "max" in node.op else "mean"
+    source_code, out_code = _codes(node)
+    step = native.pool(kind, source, windows, out, threads, source_code, out_code)
+    builder.emit(step, f"int8 {node.op}" if source_code else node.op)
     builder.bind(node, result)

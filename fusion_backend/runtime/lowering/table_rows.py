@@ -63,19 +63,23 @@ class RowReader:
         self, builder: PlanBuilder, members: Sequence[Node], compute: Callable[[Node], View]
     ) -> None:
         self._builder, self._members, self._value = builder, frozenset(members), compute
-        self._forms: dict[Node, tuple[int, str] | None] = {}
+        self._forms: dict[Node, tuple[int, str, str] | None] = {}
         for node in members:
             self._forms[node] = self._form(node)
 
     def is_rows(self, node: Node) -> bool:
         return self._forms.get(node) is not None
 
-    def _form(self, node: Node) -> tuple[int, str] | None:
-        """The width and the reduction of `read(node)`, or None if `node` is no such value."""
+    def _form(self, node: Node) -> tuple[int, str, str] | None:
+        """The width, the reduction and the tables' dtype, or None if `node` is no such value."""
         if node.dtype != "float32":
             return None
         if node.op in LOOKUPS:
-            return self._builder.shape(node)[-1], node.attrs.get("mode", "sum")
+            return (
+                self._builder.shape(node)[-1],
+                node.attrs.get("mode", "sum"),
+                node.inputs[0].dtype,
+            )
         source = node.inputs[0]
         if node.op == "reshape" and (form := self._forms.get(source)):
             return form if form[0] == 1 or self._builder.shape(node)[-1:] == (form[0],) else None
@@ -95,7 +99,7 @@ class RowReader:
         is_plain = all(part.op == "embedding" for part in parts) and all(
             self._builder.shape(source)
         )
-        return (form[0], node.op) if node.op == "sum" or is_plain else None
+        return (form[0], node.op, form[2]) if node.op == "sum" or is_plain else None
 
     def _addends(self, node: Node) -> list[Node]:
         """The terms of a tree of additions, without the 0 that Python's `sum` starts from."""
@@ -117,7 +121,7 @@ class RowReader:
     def read(self, node: Node) -> Rows:
         builder, form = self._builder, self._forms[node]
         assert form is not None
-        result = Rows((), *form)
+        result = Rows((), *form[:2])
         positions = result.positions(builder.shape(node))
         assert positions is not None
 

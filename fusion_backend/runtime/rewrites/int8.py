@@ -1,90 +1,70 @@
-"""int8 as float32 arithmetic, with the roundings written out.
+"""The int8 ops around a layer, a lookup or a pooling, taken into it, as its kernel has them.
 
-This is what the int8 kernels are checked against, and what runs where there are none. A quantized
-value is held as a whole number in float32, so that a NaN or an infinity can stay what it is.
+    linear(dequantize(q), dequantize_rows(w, s), b)  ->  int8_linear(q, w, s, b)
+    linear(round_rows(x), dequantize_rows(w, s), b)  ->  int8_linear(x, w, s, b)
+    embedding(dequantize_rows(t, s), ids)            ->  embedding(t with its scales, ids)
+    quantize(avg_pool(dequantize(q)))                ->  avg_pool(q)
+
+A convolution goes as a `linear` does. What fits none of these is left to the emulation's forms.
 """
-
-import math
-from typing import Any
 
 import numpy as np
 
-from fusion_backend.graph import Array, Graph, Node
-from fusion_backend.graph.build import apply, constant, derived
-from fusion_backend.graph.ops import INT8_OPS, LEAST_PEAK, MOVERS
-
-_FULL = "float32"
-
-
-def emulate_int8(graph: Graph) -> Graph:
-    """`graph` without int8 ops. Its inputs and outputs keep their dtypes."""
-    if not any(node.op in INT8_OPS for node in graph.nodes):
-        return graph
-
-    def emulate(node: Node, inputs: tuple[Node, ...]) -> Node:
-        if node.op in INT8_OPS:
-            return _FORMS[node.op](_Writer(node), *inputs)
-        write = _Writer(node)
-        is_widened = any(x.dtype != old.dtype for x, old in zip(inputs, node.inputs, strict=True))
-        if is_widened and node.op in MOVERS:
-            pairs = zip(inputs, node.inputs, strict=True)
-            wide = [write.cast(x, _FULL) if old.dtype == node.dtype else x for x, old in pairs]
-            return node.replace(inputs=tuple(wide), dtype=_FULL)
-        return node.replace(inputs=tuple(map(write.cast, inputs, (x.dtype for x in node.inputs))))
-
-    outputs = zip(graph.replay(graph.inputs, emulate), graph.outputs, strict=True)
-    return Graph(graph.inputs, [_Writer(old).cast(x, old.dtype) for x, old in outputs])
+from fusion_backend.graph import Graph, Node, int8
+from fusion_backend.graph.build import constant
+from fusion_backend.graph.int8 import code_of
+from fusion_backend.graph.ops import POOLS, TABLE_READERS
+from fusion_backend.runtime.rewrites.int8_emulation import emulated
 
 
-class _Writer:
-    """Makes nodes under the name of the one that they stand for."""
+def use_int8_kernels(graph: Graph) -> Graph:
+    def absorb(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        new = node.replace(inputs=inputs)
+        if node.op in ("linear", "conv"):
+            return _layer(new)
+        if node.op in TABLE_READERS and _is_stored(inputs[0]):
+            table, scales = inputs[0].inputs
+            return new.replace(inputs=(table.replace(attrs={"scales": scales}), *inputs[1:]))
+        if node.op in POOLS and _is_plain(inputs[0], "dequantize"):
+            attrs = {**node.attrs, "source_code": code_of(inputs[0])}
+            return new.replace(inputs=inputs[0].inputs, attrs=attrs)
+        if _is_plain(node, "quantize") and (pool := inputs[0]).op in POOLS:
+            is_private = len(graph.readers(node.inputs[0])) == 1
+            if is_private and not graph.is_output(node.inputs[0]):
+                attrs = {**pool.attrs, "out_code": code_of(node)}
+                return pool.replace(dtype=node.dtype, attrs=attrs)
+        return None
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def emulate(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        return emulated(node, inputs) if node.op in ("dequantize_rows", "round_rows") else None
 
-    def __call__(self, op: str, *inputs: Node | float, **attrs: Any) -> Node:
-        sources = (x if isinstance(x, Node) else constant(x, _FULL) for x in inputs)
-        new = apply(op, *sources, **attrs)
-        return new.replace(name=self.node.name, module_path=self.node.module_path)
-
-    def cast(self, value: Node, dtype: str) -> Node:
-        return value if value.dtype == dtype else self("cast", value, dtype=dtype)
-
-
-def _quantize(write: _Writer, x: Node) -> Node:
-    attrs, limits = write.node.attrs, np.iinfo(write.node.dtype)
-    steps = write("round", write("mul", x, 1 / attrs["scale"]))
-    steps = write("add", steps, attrs["zero_point"]) if attrs["zero_point"] else steps
-    steps = write("clamp", steps, min=float(limits.min), max=float(limits.max))
-    return write("where", write("lt", write("abs", x), math.inf), steps, x)
-
-
-def _dequantize(write: _Writer, q: Node) -> Node:
-    attrs, steps = write.node.attrs, write.cast(q, _FULL)
-    steps = write("sub", steps, attrs["zero_point"]) if attrs["zero_point"] else steps
-    return write("mul", steps, attrs["scale"])
+    return graph.rewrite(absorb).rewrite(emulate)
 
 
-def _dequantize_rows(write: _Writer, weight: Node, scales: Node) -> Node:
-    wide = derived(_scale_rows, weight, scales, shape=weight.shape, dtype=_FULL)
-    return wide.replace(attrs=weight.attrs)
+def _is_plain(node: Node, op: str) -> bool:
+    return node.op == op and len(node.inputs) == 1
 
 
-def _scale_rows(weight: Array, scales: Array) -> Array:
-    return np.multiply(weight, scales.reshape(-1, *[1] * (weight.ndim - 1)), dtype=np.float32)
+def _is_stored(weight: Node) -> bool:
+    return weight.op == "dequantize_rows" and all(x.is_constant for x in weight.inputs)
 
 
-def _round_rows(write: _Writer, x: Node) -> Node:
-    axes, shape = (len(x.shape) - 1,), (*x.shape[:-1], 1)
-    peak = write("amax", write("abs", x), shape=shape, axes=axes, keepdim=True)
-    peak = write("clamp", peak, min=LEAST_PEAK, max=None)
-    up, down = write("div", 127, peak), write("div", peak, 127)
-    return write("mul", write("round", write("mul", x, up)), down)
-
-
-_FORMS: dict[str, Any] = {
-    "quantize": _quantize,
-    "dequantize": _dequantize,
-    "dequantize_rows": _dequantize_rows,
-    "round_rows": _round_rows,
-}
+def _layer(node: Node) -> Node | None:
+    source, weight, *bias = node.inputs
+    if not _is_stored(weight) or not all(x.is_constant for x in bias) or int8.why_no_kernel(node):
+        return None
+    attrs: dict[str, object]
+    if _is_plain(source, "dequantize"):
+        attrs = {"code": code_of(source), "factors": None}
+    elif source.op == "round_rows" and node.op == "linear":
+        attrs = {"code": None, "factors": source.optional_input("factors")}
+        if not all(x.is_constant and x.shape == source.shape[-1:] for x in source.inputs[1:]):
+            return None
+    else:
+        return None
+    steps, scales = weight.inputs
+    if int8.group_peaks(int8.as_rows(steps.value, node)).max() > int8.GROUP_LIMIT:
+        return None
+    bias = bias or [constant(np.zeros(len(scales.value), np.float32))]
+    inputs = (source.inputs[0], steps, scales, *bias)
+    return node.replace(op=f"int8_{node.op}", inputs=inputs, attrs={**node.attrs, **attrs})

@@ -1,5 +1,7 @@
 """Layers that read one input, such as attention's Q, K and V, as one layer and slices of it."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from fusion_backend.graph import Array, Graph, Node, dtypes
@@ -9,10 +11,10 @@ _FLOATS = dtypes.LOW_FLOATS | {"float32"}
 
 
 def merge_sibling_layers(graph: Graph) -> Graph:
-    families: dict[Node, list[Node]] = {}
+    families: dict[Hashable, list[Node]] = {}
     for node in graph.nodes:
         if _can_merge(graph, node):
-            families.setdefault(node.input("input"), []).append(node)
+            families.setdefault((node.inputs[0], *node.attrs.values()), []).append(node)
     siblings = {node: family for family in families.values() if family[1:] for node in family}
     merged: dict[Node, Node] = {}
 
@@ -40,25 +42,25 @@ def _can_merge(graph: Graph, node: Node) -> bool:
     """Its readers must take a strided view for nothing, and it must have no post-op to lose."""
     readers = graph.readers(node)
     takes_views = all(x.kind == "view" or x.op in ("attention", "matmul") for x in readers)
-    return is_plain_layer(node) and takes_views and not graph.is_output(node)
+    is_layer = is_plain_layer(node) or node.op == "int8_linear"
+    return is_layer and takes_views and not graph.is_output(node)
 
 
 def _width(layer: Node) -> int:
-    width = layer.input("weight").shape[0]
+    width = layer.inputs[1].shape[0]
     assert isinstance(width, int)
     return width
 
 
 def _one_layer(family: list[Node], source: Node) -> Node:
     first, width = family[0], sum(map(_width, family))
-    weight = derived(
-        _stacked, *(x.input("weight") for x in family), shape=(width, source.shape[-1])
-    )
+    weight = derived(_stacked, *(x.inputs[1] for x in family), shape=(width, source.shape[-1]))
     weight = weight.replace(attrs={"note": f"{len(family)} sibling layers merged"})
     inputs = [source, weight]
-    if any(x.optional_input("bias") for x in family):
-        biases = [x.inputs[2].value if x.inputs[2:] else np.zeros(_width(x)) for x in family]
-        inputs.append(constant(np.concatenate(biases, dtype=np.float32, casting="unsafe")))
+    # The bias, which a layer may lack, and before it an int8 layer's scales.
+    for index in range(2, max(len(x.inputs) for x in family)):
+        parts = [x.inputs[index].value if x.inputs[index:] else np.zeros(_width(x)) for x in family]
+        inputs.append(constant(np.concatenate(parts, dtype=np.float32, casting="unsafe")))
     return first.replace(inputs=tuple(inputs), shape=(*first.shape[:-1], width))
 
 

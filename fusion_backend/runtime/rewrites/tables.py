@@ -109,6 +109,7 @@ def _parts(layer: Node) -> Iterator[_Part]:
         if (
             is_lookup
             and node.input("weight").is_constant
+            and node.input("weight").dtype != "int8"
             and all(node.inputs[0].shape)
             and layer.shape[-1]
         ):

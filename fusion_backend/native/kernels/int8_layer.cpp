@@ -1,0 +1,261 @@
+// Rows of bytes times packed int8 weights. A convolution's rows are windows on its image.
+#include <atomic>
+
+#include "core/tasks.h"
+#include "kernels/int8_product.h"
+#include "kernels/summation.h"
+
+namespace fusion::FUSION_ISA {
+namespace {
+
+constexpr float kLeastPeak = 1e-30f;  // so that a row of zeros has a scale
+
+// Calls visit(offset) for `count` positions on some axes of an operand, in row-major order.
+template <class Visit>
+void for_each_offset(const Operand& x, int first_axis, int end_axis, Index position, Index count,
+                     const Visit& visit) {
+  if (first_axis == end_axis) return visit(0);
+  const Index length = x.shape[end_axis - 1], stride = x.strides[end_axis - 1];
+  while (count > 0) {
+    Index offset = 0, rest = position;
+    for (int axis = end_axis - 1; axis > first_axis; --axis) {
+      offset += rest % x.shape[axis] * x.strides[axis];
+      rest /= x.shape[axis];
+    }
+    offset += rest * x.strides[first_axis];
+    const Index run = std::min(count, length - position % length);
+    for (Index i = 0; i < run; ++i) visit(offset + i * stride);
+    position += run;
+    count -= run;
+  }
+}
+
+void expect_numbers(const char* role, const OptionalOperand& numbers, DType dtype, Index count) {
+  if (!numbers) return;
+  numbers->expect(role, dtype);
+  numbers->expect_shape(role, {count});
+  require(numbers->is_dense(0), "what a layer has for each column must be dense");
+}
+
+// Rejects all but floats with no scales, and bytes with scales.
+ByteCode code_of(const char* role, const Operand& matrix, const OptionalOperand& scales, int zero) {
+  matrix.expect_rank(role, 2);
+  require(matrix.is_dense(1), "the rows of a destination and of an addend must be dense");
+  if (!scales) {
+    matrix.expect(role, DType::float32);
+    return {};
+  }
+  const Quantization quantization{1, zero};
+  quantization.check(matrix.dtype);
+  return {quantization, matrix.dtype};
+}
+
+class Int8LayerStep final : public Step {
+ public:
+  Int8LayerStep(const Operand& source, int row_rank, const Int8Layer& layer, const Operand& out,
+                int threads)
+      : Step(kernel_name("int8_layer") + (uses_vnni() ? "_vnni" : ""), threads),
+        source_(reads(source)),
+        row_rank_(row_rank),
+        layer_(layer),
+        out_(writes(out)),
+        code_(code_of("the destination", out, layer.factors, layer.zero_point)) {
+    take_source();
+    take_layer();
+
+    // A block of rows stays in the second-level cache while the panels go by.
+    const Index rows = out.shape[0], most = std::clamp<Index>(kCachedBytes / depth_, 96, 192);
+    Index blocks = ceil_div(rows, most);
+    // A narrow layer has too few panels to keep the threads busy.
+    if (blocks > 1 || panel_count() < 4 * threads) blocks = round_up(blocks, threads);
+    blocks_ = Pieces(rows, kInt8TileRows, blocks);
+    pitch_ = is_staged_ ? round_up(depth_, kCacheLine) : 0;
+    lists_bytes_ = round_up(blocks_.largest() * (sizeof(void*) + sizeof(float)), kCacheLine);
+    reserve_scratch(kCacheLine + lists_bytes_ + count_of({blocks_.largest(), pitch_}));
+  }
+
+  void run(const Frame& frame) const override {
+    for (int thread = 0; thread < threads_; ++thread) *thread_scratch<Index>(frame, thread) = -1;
+    std::atomic<bool> finite = true;
+    const Index panels = panel_count();
+    for_each_task(threads_, blocks_.count() * panels, [&](Index task, int thread) {
+      if (!run_task(frame, task / panels, task % panels, thread)) finite = false;
+    });
+    if (!finite) throw NotFinite{};
+  }
+
+ private:
+  static constexpr Index kCachedBytes = 256 << 10;
+
+  Index panel_count() const { return ceil_div(out_.shape[1], kInt8PanelColumns); }
+  bool rounds_rows() const { return source_.dtype == DType::float32; }
+
+  void take_source() {
+    const int last = source_.rank() - 1;
+    require(row_rank_ >= 1 && row_rank_ <= last, "the source needs axes of rows, and one of runs");
+    require(source_.is_dense(last), "the source's runs must be dense");
+    const auto count = [&](int first, int end) {
+      return count_of(Dims(source_.shape.begin() + first, source_.shape.begin() + end));
+    };
+    require(count(0, row_rank_) == out_.shape[0], "the source and the destination differ in rows");
+    const Index runs = count(row_rank_, last);
+    run_depth_ = round_up(source_.shape[last], kInt8DepthUnit);
+    depth_ = count_of({runs, run_depth_});
+    require(depth_ > 0 && depth_ <= kMaxInt8Depth, "an int8 layer has no inputs, or too many");
+    for_each_offset(source_, row_rank_, last, 0, runs, [&](Index at) { runs_.push_back(at); });
+
+    if (!rounds_rows()) Quantization{}.check(source_.dtype);
+    require(!rounds_rows() || runs == 1, "a row of floats is one run");
+    require(rounds_rows() || !layer_.source_factors, "only a source of floats has factors");
+    expect_numbers("the source's factors", reads(layer_.source_factors), DType::float32,
+                   source_.shape[last]);
+    is_staged_ = source_.dtype != DType::uint8 || source_.shape[last] != run_depth_;
+  }
+
+  void take_layer() {
+    reads(layer_.panels).expect("the panels", DType::int8);
+    layer_.panels.expect_shape("the panels", {panel_count(), depth_ * kInt8PanelColumns});
+    require(layer_.panels.is_dense(1), "a panel must be dense");
+    const Index columns = panel_count() * kInt8PanelColumns;
+    expect_numbers("the offsets", reads(layer_.offsets), DType::int32, columns);
+    for (const OptionalOperand& numbers :
+         {OptionalOperand(layer_.scales), {layer_.bias}, layer_.addend_scales, layer_.factors}) {
+      expect_numbers("a number for each column", reads(numbers), DType::float32, columns);
+    }
+    if (const OptionalOperand addend = reads(layer_.addend)) {
+      addend_code_ = code_of("the addend", *addend, layer_.addend_scales, layer_.addend_zero_point);
+      addend->expect_shape("the addend", out_.shape);
+    }
+    if (const auto& activation = layer_.activation) {
+      const Program checked({DType::float32}, {*activation});
+      require(activation->arguments.size() == 1 && checked.result_dtype() == DType::float32,
+              "an activation is a function of one float");
+      activation_ = find_operation(activation->op, DType::float32, DType::float32);
+      std::ranges::transform(activation->immediates, immediates_, as_float);
+    }
+  }
+
+  // A thread's scratch says which block it holds. Then come where its rows start, their scales,
+  // and the rows themselves if they are staged.
+  struct Block {
+    const uint8_t** starts;
+    float* scales;
+    uint8_t* staged;
+  };
+
+  bool run_task(const Frame& frame, Index index, Index panel, int thread) const {
+    std::byte* lists = thread_scratch(frame, thread) + kCacheLine;
+    const auto starts = reinterpret_cast<const uint8_t**>(lists);
+    const Block block{starts, reinterpret_cast<float*>(starts + blocks_.largest()),
+                      reinterpret_cast<uint8_t*>(lists + lists_bytes_)};
+    const bool is_held = std::exchange(*thread_scratch<Index>(frame, thread), index) == index;
+    const bool finite = is_held || find_rows(frame, index, block);
+
+    static constexpr Index kOneRun = 0;
+    const Index column = panel * kInt8PanelColumns;
+    const auto weights = [&](Index at) {
+      return frame.data<int8_t>(layer_.panels) + at % panel_count() * layer_.panels.strides[0];
+    };
+    const Int8Product product{
+        .rows = blocks_.size(index),
+        .columns = std::min(kInt8PanelColumns, out_.shape[1] - column),
+        .starts = starts,
+        .run_offsets = is_staged_ ? &kOneRun : runs_.data(),
+        .run_count = is_staged_ ? 1 : std::ssize(runs_),
+        .run_depth = is_staged_ ? depth_ : run_depth_,
+        .b = weights(panel),
+        .offsets = frame.data<int32_t>(layer_.offsets) + column,
+        .upcoming = weights(panel + 1),
+        .epilogue = epilogue(frame, blocks_.begin(index), column, block.scales),
+    };
+    return multiply(product, vnni_) && finite;
+  }
+
+  Int8Epilogue epilogue(const Frame& frame, Index row, Index column, const float* scales) const {
+    const auto numbers = [&](const OptionalOperand& x) {
+      return x ? frame.data<float>(*x) + column : nullptr;
+    };
+    const auto row_bytes = [](const Operand& x) { return x.strides[0] * size_of(x.dtype); };
+    const auto corner = [&](const Operand& x) {
+      return frame.data(x) + row * row_bytes(x) + column * size_of(x.dtype);
+    };
+    const OptionalOperand& addend = layer_.addend;
+    return {
+        .scales = frame.data<float>(layer_.scales) + column,
+        .bias = frame.data<float>(layer_.bias) + column,
+        .row_scales = rounds_rows() ? scales : nullptr,
+        .addend = addend ? corner(*addend) : nullptr,
+        .addend_row = addend ? row_bytes(*addend) : 0,
+        .addend_scales = numbers(layer_.addend_scales),
+        .addend_code = addend_code_,
+        .activation = activation_,
+        .immediates = immediates_,
+        .clamp = {layer_.low, layer_.high},
+        .factors = numbers(layer_.factors),
+        .code = code_,
+        .c = corner(out_),
+        .c_row = row_bytes(out_),
+    };
+  }
+
+  // What pads a staged run meets weights of 0, and so may be anything.
+  bool find_rows(const Frame& frame, Index index, const Block& block) const {
+    bool finite = true;
+    Index row = 0;
+    for_each_offset(
+        source_, 0, row_rank_, blocks_.begin(index), blocks_.size(index), [&](Index at) {
+          uint8_t* staged = block.staged + row * pitch_;
+          block.starts[row] = is_staged_ ? staged : frame.data<uint8_t>(source_) + at;
+          if (rounds_rows()) {
+            finite &= round_row(frame, frame.data<float>(source_) + at, staged, block.scales[row]);
+          } else if (is_staged_) {
+            copy_row(frame.data<uint8_t>(source_) + at, staged);
+          }
+          ++row;
+        });
+    return finite;
+  }
+
+  void copy_row(const uint8_t* from, uint8_t* to) const {
+    const uint8_t flip = source_.dtype == DType::int8 ? 0x80 : 0;
+    const Index count = source_.shape.back();
+    for (const Index run : runs_) {
+#pragma omp simd
+      for (Index i = 0; i < count; ++i) to[i] = from[run + i] ^ flip;
+      to += run_depth_;
+    }
+  }
+
+  bool round_row(const Frame& frame, const float* x, uint8_t* to, float& scale) const {
+    const float* factors = frame.data<float>(layer_.source_factors);
+    const Index count = source_.shape.back();
+    const auto magnitude = [=](Index i, auto lanes) {
+      return abs(factors ? lanes.load(x + i) * lanes.load(factors + i) : lanes.load(x + i));
+    };
+    const float peak = fold_vectors(count, 0, magnitude, [](Vec a, Vec b) { return larger(a, b); });
+    scale = std::max(peak, kLeastPeak) / 127;
+    return quantize_row(x, factors, {{scale, 128}, DType::uint8}, to, count);
+  }
+
+  const bool vnni_ = uses_vnni();
+  Operand source_;
+  int row_rank_;
+  Int8Layer layer_;
+  Operand out_;
+  ByteCode code_, addend_code_;
+  Operation activation_ = nullptr;
+  float immediates_[3] = {};
+  Dims runs_;  // where each starts, from the start of its row
+  Index run_depth_, depth_, pitch_, lists_bytes_;
+  bool is_staged_;
+  Pieces blocks_;
+};
+
+}  // namespace
+
+StepPtr int8_layer(const Operand& source, int row_rank, const Int8Layer& layer, const Operand& out,
+                   int threads) {
+  return std::make_unique<Int8LayerStep>(source, row_rank, layer, out, threads);
+}
+
+}  // namespace fusion::FUSION_ISA

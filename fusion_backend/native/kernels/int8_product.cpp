@@ -1,0 +1,247 @@
+// A panel is a row of strips, each [depth / 4][strip columns][4]. A tile of one strip lives in
+// registers. The sums of a few tiles of each strip are finished together, from the first-level
+// cache.
+#include "kernels/int8_product.h"
+
+#define FUSION_UNROLL _Pragma("GCC unroll 8")
+
+namespace fusion::FUSION_ISA {
+namespace {
+
+constexpr int kStripVectors = kInt8StripColumns / kLanes;
+constexpr Index kFinishedRows = 24;
+
+using PackedVec [[gnu::aligned(1)]] = IntVec;
+
+FUSION_INLINE IntVec four_bytes(const uint8_t* from) {
+  int32_t group;
+  std::memcpy(&group, from, sizeof group);
+  return IntVec{} + group;
+}
+
+// Adds to each lane the products of its four bytes of `a` and `b`, and of `next_a` and `next_b`.
+// It is in assembly so that one build has VNNI too, and since compilers spill the sums otherwise.
+template <bool kVnni>
+FUSION_INLINE void add_products(IntVec& sum, IntVec a, IntVec b, IntVec next_a,
+                                const PackedVec& next_b) {
+#if FUSION_LANES > 4
+  if constexpr (kVnni) {
+#if FUSION_LANES == 16
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(next_a), "m"(next_b));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(next_a), "m"(next_b));
+#endif
+  } else {
+    const IntVec ones = IntVec{} + 0x10001;
+    IntVec first, second;
+    asm("vpmaddubsw %4, %3, %1\n\t"
+        "vpmaddubsw %6, %5, %2\n\t"
+        "vpaddw %2, %1, %1\n\t"
+        "vpmaddwd %7, %1, %1\n\t"
+        "vpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(first), "=&v"(second)
+        : "v"(a), "v"(b), "v"(next_a), "m"(next_b), "v"(ones));
+  }
+#else
+  const auto product = [](IntVec x, IntVec w, int shift) {
+    return BitsVec((x >> shift & 0xff) * (IntVec(BitsVec(w) << (24 - shift)) >> 24));
+  };
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum = IntVec(BitsVec(sum) + product(a, b, shift) + product(next_a, next_b, shift));
+  }
+#endif
+}
+
+// A walk over memory, with one step for each step of a tile.
+struct Prefetch {
+  uintptr_t address;
+  Index step;
+};
+
+template <bool kVnni, int kRows, int kVectors>
+FUSION_INLINE void sum_tile(const Int8Product& p, const uint8_t* const* starts, Index column,
+                            Prefetch& prefetch, int32_t* sums) {
+  IntVec tile[kRows][kVectors];
+  const uint8_t* rows[kRows];
+  const PackedVec* offsets = reinterpret_cast<const PackedVec*>(p.offsets + column);
+  FUSION_UNROLL for (int i = 0; i < kRows; ++i) {
+    rows[i] = starts[i];
+    FUSION_UNROLL for (int j = 0; j < kVectors; ++j) tile[i][j] = offsets[j];
+  }
+  const PackedVec* b = reinterpret_cast<const PackedVec*>(p.b + column * p.run_depth * p.run_count);
+  auto [ahead, step] = prefetch;
+  for (Index run = 0; run < p.run_count; ++run) {
+    Index at = p.run_offsets[run];
+    const Index end = at + p.run_depth;
+    do {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      IntVec across[kVectors];
+      FUSION_UNROLL for (int j = 0; j < kVectors; ++j) across[j] = b[j];
+      FUSION_UNROLL for (int i = 0; i < kRows; ++i) {
+        const IntVec a = four_bytes(rows[i] + at), next_a = four_bytes(rows[i] + at + 4);
+        FUSION_UNROLL for (int j = 0; j < kVectors; ++j) {
+          add_products<kVnni>(tile[i][j], a, across[j], next_a, b[kStripVectors + j]);
+        }
+      }
+      ahead += step;
+      b += 2 * kStripVectors;
+    } while ((at += kInt8DepthUnit) != end);
+  }
+  prefetch.address = ahead;
+  FUSION_UNROLL for (int i = 0; i < kRows; ++i) {
+    IntVec* to = reinterpret_cast<IntVec*>(sums + i * kInt8PanelColumns + column);
+    FUSION_UNROLL for (int j = 0; j < kVectors; ++j) to[j] = tile[i][j];
+  }
+}
+
+// Rows [row, end) of one strip, in the tallest tiles that fit.
+template <bool kVnni, int kVectors, int kRows = kInt8TileRows>
+__attribute__((noinline)) void sum_rows(const Int8Product& p, Index row, Index end, Index column,
+                                        Prefetch& prefetch, int32_t* sums) {
+  for (; row + kRows <= end; row += kRows, sums += kRows * kInt8PanelColumns) {
+    sum_tile<kVnni, kRows, kVectors>(p, p.starts + row, column, prefetch, sums);
+  }
+  if constexpr (kRows > 1) {
+    if (row < end) sum_rows<kVnni, kVectors, kRows - 1>(p, row, end, column, prefetch, sums);
+  }
+}
+
+template <bool kVnni, int kVectors = kStripVectors>
+FUSION_INLINE auto strip_of(Index columns) {
+  if constexpr (kVectors > 1) {
+    if (columns <= kVectors / 2 * kLanes) return strip_of<kVnni, kVectors / 2>(columns);
+  }
+  return &sum_rows<kVnni, kVectors>;
+}
+
+enum class Addend { none, floats, bytes };
+
+// The sums become values: scaled, and with the bias and the addend.
+template <Addend kAddend>
+FUSION_INLINE Quad values_of(const Int8Epilogue& e, const int32_t* sums, Index row, Index column,
+                             auto lanes) {
+  Quad x;
+  FUSION_EACH_OF_QUAD(v) {
+    x[v] = __builtin_convertvector(reinterpret_cast<const IntVec*>(sums + column)[v], Vec);
+  }
+  if (e.row_scales) {
+    FUSION_EACH_OF_QUAD(v) x[v] *= e.row_scales[row];
+  }
+  const auto each = [=](const float* numbers, int v) {
+    return load(numbers + column + v * kLanes);
+  };
+  FUSION_EACH_OF_QUAD(v) x[v] = x[v] * each(e.scales, v) + each(e.bias, v);
+  if constexpr (kAddend == Addend::bytes) {
+    const auto* addend = reinterpret_cast<const uint8_t*>(e.addend + row * e.addend_row);
+    ByteVec spare;
+    const uint8_t* bytes = lanes.whole(addend + column, spare);
+    FUSION_EACH_OF_QUAD(v) {
+      x[v] += e.addend_code.steps(bytes + v * kLanes) * each(e.addend_scales, v);
+    }
+  } else if constexpr (kAddend == Addend::floats) {
+    const auto* addend = reinterpret_cast<const float*>(e.addend + row * e.addend_row);
+    FUSION_EACH_OF_QUAD(v) x[v] += lanes.load(addend + column, v);
+  }
+  return x;
+}
+
+template <bool kBytes>
+FUSION_INLINE void write(const Int8Epilogue& e, Quad x, Index row, Index column, auto lanes,
+                         FiniteCheck& check) {
+  std::byte* c = e.c + row * e.c_row;
+  FUSION_EACH_OF_QUAD(v) x[v] = e.clamp(x[v]);
+  if constexpr (kBytes) {
+    check.see(x);
+    FUSION_EACH_OF_QUAD(v) x[v] *= load(e.factors + column + v * kLanes);
+    lanes.store(reinterpret_cast<uint8_t*>(c) + column, e.code.from_steps(x));
+  } else {
+    FUSION_EACH_OF_QUAD(v) lanes.store(reinterpret_cast<float*>(c) + column, v, x[v]);
+  }
+}
+
+template <Addend kAddend, bool kBytes>
+bool finish_rows(const Int8Epilogue& epilogue, int32_t* sums, Index first, Index rows,
+                 Index columns) {
+  const Int8Epilogue e = epilogue;  // a copy, which no store can change
+  FiniteCheck check;
+  const auto for_each = [&](const auto& body) __attribute__((always_inline)) {
+    for (Index i = 0; i < rows; ++i) {
+      for_each_quad(columns, [&](Index column, auto lanes) {
+        body(sums + i * kInt8PanelColumns, first + i, column, lanes);
+      });
+    }
+  };
+  if (!e.activation) {
+    for_each([&](int32_t* line, Index row, Index column, auto lanes) {
+      write<kBytes>(e, values_of<kAddend>(e, line, row, column, lanes), row, column, lanes, check);
+    });
+    return check.passed();
+  }
+  for_each([&](int32_t* line, Index row, Index column, auto lanes) {
+    *reinterpret_cast<Quad*>(line + column) = values_of<kAddend>(e, line, row, column, lanes);
+  });
+  const void* const arguments[] = {sums};
+  e.activation(sums, arguments, e.immediates, rows * kInt8PanelColumns);
+  for_each([&](int32_t* line, Index row, Index column, auto lanes) {
+    write<kBytes>(e, *reinterpret_cast<Quad*>(line + column), row, column, lanes, check);
+  });
+  return check.passed();
+}
+
+template <bool kBytes>
+auto finisher_of(const Int8Epilogue& e) {
+  if (!e.addend) return &finish_rows<Addend::none, kBytes>;
+  return e.addend_scales ? &finish_rows<Addend::bytes, kBytes>
+                         : &finish_rows<Addend::floats, kBytes>;
+}
+
+// The rows are far apart in memory, where the CPU would not look for them.
+FUSION_INLINE void prefetch_rows(const std::byte* first, Index stride, Index rows, bool of_bytes) {
+  const Index bytes = kInt8PanelColumns * (of_bytes ? 1 : sizeof(float));
+  for (Index i = 0; i < rows; ++i, first += stride) {
+    for (Index at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at, 0, 2);
+  }
+}
+
+template <bool kVnni>
+bool multiply_with(const Int8Product& p) {
+  const Index tiles = ceil_div(p.rows, kInt8TileRows);
+  // A lone tile waits for memory as it is, and the CPU's own prefetcher serves it better.
+  Prefetch prefetch{reinterpret_cast<uintptr_t>(p.b), 0};
+  if (tiles > 1) {
+    const Index step = std::min(ceil_div(kInt8StripColumns * kInt8DepthUnit, tiles), kCacheLine);
+    prefetch = {reinterpret_cast<uintptr_t>(p.upcoming), step};
+  }
+  const Int8Epilogue& e = p.epilogue;
+  const auto finish = e.factors ? finisher_of<true>(e) : finisher_of<false>(e);
+  alignas(kCacheLine) int32_t sums[kFinishedRows * kInt8PanelColumns];
+  bool finite = true;
+  for (Index row = 0; row < p.rows; row += kFinishedRows) {
+    const Index rows = std::min(kFinishedRows, p.rows - row);
+    if (p.columns < kInt8PanelColumns) std::fill_n(sums, rows * kInt8PanelColumns, 0);
+    prefetch_rows(e.c + row * e.c_row, e.c_row, rows, e.factors);
+    if (e.addend) prefetch_rows(e.addend + row * e.addend_row, e.addend_row, rows, e.addend_scales);
+    for (Index column = 0; column < p.columns; column += kInt8StripColumns) {
+      strip_of<kVnni>(p.columns - column)(p, row, row + rows, column, prefetch, sums);
+    }
+    finite &= finish(e, sums, row, rows, p.columns);
+  }
+  return finite;
+}
+
+}  // namespace
+
+bool uses_vnni() { return kLanes > 4 && has_vnni(); }
+
+bool multiply(const Int8Product& product, bool vnni) {
+  if constexpr (kLanes > 4) {
+    if (vnni) return multiply_with<true>(product);
+  }
+  return multiply_with<false>(product);
+}
+
+Index int8_strip_width() { return kInt8StripColumns; }
+
+}  // namespace fusion::FUSION_ISA

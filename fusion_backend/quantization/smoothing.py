@@ -1,0 +1,69 @@
+"""Moving a value's outlying channels into the weights that read it (Xiao et al., 2023).
+
+    x @ W.T = (x * m) @ (W / m).T,    m = weights ** (1 - strength) / peaks ** strength
+
+The strength is the one that promises the least noise in the results, and may be none at all.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fusion_backend.graph import Array
+from fusion_backend.quantization.statistics import Statistics
+
+_STRENGTHS = (0.5, 0.75)
+_LEAST_GAIN = 0.8  # of the noise; less is not worth the risk that other data has other peaks
+# A channel that calibration found quiet may not stay so. It counts as this share of the median.
+_QUIETEST = 0.25
+_WEIGHT_STEPS = 80  # that a row's largest weight gets, typically
+_WIDEST = 1e9  # factor, either way
+
+
+def choose_factors(
+    statistics: Statistics,
+    weights: Sequence[Array],
+    is_read_whole: bool,
+    rounding_noise: Callable[[Array], Array],
+) -> Array | None:
+    """`is_read_whole` says that the bytes have a reader that is no layer, such as a sum.
+
+    `rounding_noise(factors)` is the mean squared error of each channel, times the factors.
+    """
+    variance = statistics.sample.var(axis=0, dtype=np.float64)
+    readers = [_Reader(weight, variance) for weight in weights]
+    power = sum(x.power for x in readers) + is_read_whole / (variance.sum() or 1)
+    peaks, norms = np.maximum(statistics.high, -statistics.low), np.sqrt(power)
+    effects = peaks * norms
+    if len(peaks) < 2 or not effects.any():
+        return None
+    norms = np.maximum(norms, norms.max() / _WIDEST)
+    peaks = np.maximum(peaks, _QUIETEST * np.median(effects[effects > 0]) / norms)
+
+    def noise(factors: Array) -> float:
+        of_values = rounding_noise(factors) / factors**2 @ power
+        return float(of_values + sum(x.noise(factors) for x in readers))
+
+    def of_strength(strength: float) -> Array:
+        factors = norms ** (1 - strength) / peaks**strength
+        factors = np.clip(factors / np.median(factors), 1 / _WIDEST, _WIDEST)
+        return np.asarray(factors.astype(np.float32), np.float64)
+
+    least, _, best = min((noise(m := of_strength(x)), x, m) for x in _STRENGTHS)
+    return best if least < _LEAST_GAIN * noise(np.ones_like(best)) else None
+
+
+class _Reader:
+    """A layer's weight. Noise is counted against the variance of the layer's results."""
+
+    def __init__(self, weight: Array, variance: Array) -> None:
+        taps = weight.reshape(*weight.shape[:2], -1)
+        self._peaks, self._variance = np.abs(taps).max(axis=2), variance * taps.shape[2]
+        power = np.einsum("oit,oit->i", taps, taps, dtype=np.float64)
+        self._signal = float(power @ variance) or 1.0
+        self.power = power / self._signal  # of each input channel
+
+    def noise(self, factors: Array) -> float:
+        steps = (self._peaks / factors.astype(np.float32)).max(axis=1) / _WEIGHT_STEPS
+        squares = np.square(steps, dtype=np.float64).sum()
+        return float(squares / 12 * (self._variance @ factors**2) / self._signal)

@@ -1,0 +1,113 @@
+"""Returning the fewest layers to float32 that bring a score within its limit."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from fusion_backend.errors import OptionError
+from fusion_backend.graph import Array, Graph, Node, dims, dtypes
+from fusion_backend.model import FusedModel
+from fusion_backend.quantization.calibration import run, with_progress
+from fusion_backend.quantization.quantizer import Quantizer, with_folded_steps
+from fusion_backend.quantization.recipe import weight_count
+from fusion_backend.report import Trial
+from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.program import Program
+from fusion_backend.symbol import Symbol
+
+_MOST_RETRIED = 8  # each costs a call of `evaluate`
+
+
+class Search:
+    def __init__(
+        self, quantizer: Quantizer, evaluate: Callable[[FusedModel], float], max_loss: float
+    ) -> None:
+        self._quantizer, self._evaluate, self._max_loss = quantizer, evaluate, max_loss
+        self._trials: dict[frozenset[str], Trial] = {}
+        self._best = self._score(quantizer.float_symbol)
+        if not math.isfinite(self._best):
+            raise OptionError(f"evaluate gave {self._best} for the float32 model")
+        self._record(quantizer.sites, self._best)
+
+    def run(self) -> Symbol:
+        returned = [] if self._passes([]) else self._fewest(self._ranking())
+        chosen = frozenset(returned)
+        trials = sorted(self._trials.items(), key=lambda item: len(item[0]))
+        trade_off = tuple(dataclasses.replace(x, chosen=names == chosen) for names, x in trials)
+        return dataclasses.replace(self._symbol(returned), _trade_off=trade_off)
+
+    def _fewest(self, ranking: list[str]) -> list[str]:
+        """A start of the ranking, found by doubling and halving, less those that it can spare."""
+        enough = 1
+        while not self._passes(ranking[:enough]):
+            enough *= 2
+        counts = range(enough // 2 + 1, min(enough, len(ranking)) + 1)
+        count = counts[bisect.bisect_left(counts, True, key=lambda n: self._passes(ranking[:n]))]
+        returned = ranking[:count]
+        for name in returned[-2::-1][:_MOST_RETRIED]:
+            if self._passes(fewer := [x for x in returned if x != name]):
+                returned = fewer
+        return returned
+
+    def _passes(self, returned: Collection[str]) -> bool:
+        if frozenset(returned) not in self._trials:
+            self._record(returned, self._score(self._symbol(returned)))
+        return self._trials[frozenset(returned)].loss <= self._max_loss
+
+    def _symbol(self, returned: Iterable[str]) -> Symbol:
+        reasons = dict.fromkeys(returned, "tune_accuracy returned it to float32")
+        return with_folded_steps(self._quantizer.symbol(reasons), {})
+
+    def _score(self, sym: Symbol) -> float:
+        score: Any = self._evaluate(sym.bind())
+        try:
+            return float(score)
+        except (TypeError, ValueError):
+            raise OptionError(f"evaluate must return a number, not {score!r}") from None
+
+    def _record(self, returned: Collection[str], score: float) -> None:
+        loss = (self._best - score) / (abs(self._best) or 1)
+        work = self._work()
+        share = 1 - sum(work[name] for name in returned) / (sum(work.values()) or 1)
+        self._trials[frozenset(returned)] = Trial(tuple(returned), share, score, loss, False)
+
+    def _work(self) -> dict[str, int]:
+        """Each layer's multiplications, on the first batch."""
+        batches, work = self._quantizer.batches, {}
+        for name, site in self._quantizer.sites.items():
+            shape = dims.evaluate(site.layer.shape, batches[0].sizes)
+            work[name] = weight_count(site.layer) * math.prod(shape) // shape[site.axis]
+        return work
+
+    def _ranking(self) -> list[str]:
+        """The layers, by the error that each adds to the outputs when it alone is int8."""
+        quantizer = self._quantizer
+        expected = self._outputs(quantizer.float_symbol._graph, quantizer.machine)
+
+        def error(name: str) -> float:
+            others = dict.fromkeys(quantizer.sites.keys() - {name}, "")
+            actual = self._outputs(quantizer.symbol(others)._graph, quantizer.machine.on_trial())
+            return sum(map(_relative_error, actual, expected))
+
+        errors = {name: error(name) for name in with_progress(quantizer.sites, "Ranking layers")}
+        return sorted(errors, key=lambda name: -errors[name])
+
+    def _outputs(self, graph: Graph, machine: Machine) -> list[Array]:
+        # Where no result is a float, as after an argmax, the floats before it stand in.
+        floats, pending = list[Node](), list(graph.outputs)
+        while pending and not floats:
+            floats = [x for x in pending if x.dtype in dtypes.FLOATS]
+            pending = list(dict.fromkeys(source for x in pending for source in x.inputs))
+        program = Program(Graph(graph.inputs, floats), machine, native=True)
+        return [x for batch in self._quantizer.batches for x in run(program, batch)]
+
+
+def _relative_error(actual: Array, expected: Array) -> float:
+    is_finite = np.isfinite(expected)
+    ours, theirs = (x[is_finite].astype(np.float64) for x in (actual, expected))
+    error = np.square(ours - theirs).sum() / (np.square(theirs).sum() or 1)
+    return float(error) if np.isfinite(error) else math.inf
