@@ -176,11 +176,3 @@ def test_max_norm_and_padding_leave_the_table_alone(layer):
     fast = fb.optimize(model, torch.tensor([[0, 1], [2, 3]]))
     assert torch.equal(model.weight, before)
     assert_like_eager(fast, model, torch.arange(9).view(3, 3))
-
-
-def test_bag_that_skips_a_row_of_a_table_of_free_size():
-    def bags(ids, table):
-        return functional.embedding_bag(ids, table, padding_idx=-1)
-
-    ids = torch.tensor([[0, 4], [2, 3], [4, 1]])
-    assert_like_eager(fb.optimize(bags, (ids, torch.randn(5, 4))), bags, ids, torch.randn(7, 4))

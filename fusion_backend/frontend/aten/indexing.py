@@ -38,7 +38,6 @@ def _embedding_bag(
 ) -> list[Node | None]:
     out, rest = outs[0], [None] * (len(outs) - 1)
     require(len(ids.shape) == 1, "its ids are not flat")
-    require(not skip or isinstance(weight.shape[0], int), "it skips a row of a table of free size")
     attrs = {
         "mode": ("sum", "mean", "max")[mode],
         "skip": size_from("{} % {}", skip, weight.shape[0]) if skip else skip,
