@@ -88,6 +88,10 @@ def models():
         symbol = fb.capture(randomise(model), example)
         yield symbol.bind()
         yield fb.amp.convert_symbol(symbol.get_backend_symbol(), "bfloat16").bind()
+        for calibration in ({"calib_data": [example]}, {"calib_mode": "none"}):
+            all_of_it = {"quantize_mode": "full", "quantize_embeddings": True}
+            quantized = fb.quantization.quantize_symbol(symbol, **calibration, **all_of_it)
+            yield quantized.bind(backend="ONEDNN_QUANTIZE")
     yield fb.optimize(Lambda(odd_ops, nn.EmbeddingBag(4, 2)), (torch.randn(3, 4), ids))
     yield fb.optimize(Lambda(in_torch, torch.zeros(1)), torch.randn(3, 4))
 

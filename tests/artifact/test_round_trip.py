@@ -41,10 +41,14 @@ def in_precision(captured, precision):
     fused = captured.get_backend_symbol()
     if precision == "float32":
         return fused.bind()
+    if precision == "int8":
+        batches, all_of_it = [(columns(9),)], {"quantize_mode": "full", "quantize_embeddings": True}
+        quantized = fb.quantization.quantize_symbol(fused, batches, **all_of_it)
+        return quantized.bind(backend="ONEDNN_QUANTIZE")
     return fb.amp.convert_symbol(fused, precision, cast_params_offline=True).bind()
 
 
-PRECISIONS = ["float32", "bfloat16", "float16"]
+PRECISIONS = ["float32", "bfloat16", "float16", "int8"]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -59,6 +63,8 @@ def test_loaded_model_is_the_one_that_was_saved(captured, precision, reload):
     assert str(loaded.symbol) == str(fast.symbol)
     assert loaded.report() == fast.report()
     assert artifact.summary(loaded).precision == precision
+    rolled_back = reload(fast, backend="NONE")(columns(9)).score
+    torch.testing.assert_close(rolled_back, theirs.score, atol=2e-2, rtol=0)
 
 
 def test_saving_again_gives_the_same_bytes(saved, tmp_path):
