@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import tempfile
 import warnings
 from collections import Counter
@@ -16,6 +17,14 @@ from fusion_backend.runtime.tuner import Tuner
 from tests.differential.calls import Call
 from tests.differential.programs import CALLS
 from tests.differential.recorder import in_place_of_export
+
+_INT8 = {
+    "calib_mode": ["naive", "naive", "none", "entropy"],
+    "quantized_dtype": ["auto", "int8", "uint8"],
+    "quantize_mode": ["smart", "full", "full"],
+    "quantize_granularity": ["channel-wise", "tensor-wise"],
+    "quantize_embeddings": [False, True],
+}
 
 
 def check(program, *, exported):
@@ -78,7 +87,7 @@ class _Check:
         # Where this finds nothing, it runs every node on its own.
         self.compare("unfused", symbol.bind(backend="WIDE_AND_DEEP_INPUT_FUSE", threads=1))
         others = [self.other_kernels, self.other_options, self.verified, self.low_precision]
-        self.random.choice(others)(fused)
+        self.random.choice([*others, self.int8])(fused)
 
     def other_kernels(self, fused):
         """Any candidate on any number of threads, as a tuner might choose them."""
@@ -108,12 +117,33 @@ class _Check:
                 self.compare_call(dtype, fast, call, self.reference(call, torch.bfloat16))
             elif reference:
                 _outcome(call, fast)
-        self.reached.update({f"pattern {x.pattern}" for x in fast.report().fused})
+        self.count(fast)
+        self.compare_saved(fast)
+
+    def int8(self, fused):
+        """Each node, and then the whole, is held to the same roundings in torch."""
+        settings = {name: self.random.choice(options) for name, options in _INT8.items()}
+        batches = [call.inputs() for call in self.eager if call.is_example]
+        try:
+            symbol = fb.quantization.quantize_symbol(fused, batches, **settings)
+        except fb.InputError as error:
+            if not re.search("gives NaN or inf|have no rows", str(error)):
+                raise
+            self.reached["calibrations refused"] += 1
+            return
+        fast = _verifying(symbol.get_backend_symbol("ONEDNN_QUANTIZE"))
+        for call, reference in self.eager.items():
+            if reference:
+                _outcome(call, fast)
+        self.count(fast)
         self.compare_saved(fast)
 
     def compare(self, name, fast):
         for call, reference in self.eager.items():
             self.compare_call(name, fast, call, reference)
+        self.count(fast)
+
+    def count(self, fast):
         report = fast.report()
         reached = [f"pattern {x.pattern}" for x in report.fused]
         reached += [f"kernel {x.kernel}" for x in report.kernels if "torch:" not in x.kernel]

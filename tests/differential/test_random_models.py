@@ -1,5 +1,6 @@
 """Random models against eager, the same ones each time. `make fuzz` tries many more."""
 
+import contextlib
 import random
 from collections import Counter
 
@@ -13,6 +14,8 @@ from tests.differential.blocks import BLOCKS, write_program
 from tests.differential.calls import Call
 from tests.differential.check import check
 from tests.differential.recorder import in_place_of_export
+
+pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
 
 
 def programs(first=None):
@@ -45,10 +48,13 @@ def test_exported_models_of_free_sizes(program):
     check(program, exported=True)
 
 
+def example(program):
+    return Call(program, 0, is_example=True).inputs()
+
+
 def recorded(program):
     with in_place_of_export():
-        inputs = Call(program, 0, is_example=True).inputs()
-        return fb.capture(program.model(), inputs, dynamic_shapes={})
+        return fb.capture(program.model(), example(program), dynamic_shapes={})
 
 
 def test_the_models_reach_every_pattern():
@@ -57,7 +63,11 @@ def test_the_models_reach_every_pattern():
         if not (program := write_program(random.Random(seed))).mutates:
             fused = recorded(program).get_backend_symbol("ONEDNN")
             low = fb.amp.convert_symbol(fused, "bfloat16").get_backend_symbol("ONEDNN_AMP")
-            for symbol in (fused, low):
+            symbols = [fused, low]
+            with contextlib.suppress(fb.InputError):  # a value has no finite range
+                int8 = fb.quantization.quantize_symbol(fused, [example(program)])
+                symbols.append(int8.get_backend_symbol("ONEDNN_QUANTIZE"))
+            for symbol in symbols:
                 reached.update(x._fusion.pattern for x in symbol.nodes if x._fusion)
     assert not [name for name in registry.pattern_names() if reached[name] < 2], reached
 
@@ -66,6 +76,5 @@ def test_the_models_reach_every_pattern():
 def test_the_recorder_gives_the_ops_that_export_gives():
     for seed in range(100):
         program = write_program(random.Random(seed))
-        inputs = Call(program, 0, is_example=True).inputs()
-        exported = fb.capture(program.model(), inputs, dynamic_shapes={})
+        exported = fb.capture(program.model(), example(program), dynamic_shapes={})
         assert recorded(program).op_counts() == exported.op_counts(), program
