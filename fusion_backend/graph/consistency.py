@@ -99,7 +99,16 @@ def _fault(node: Node) -> str | None:
         return None if [x.dtype for x in parts] == [node.dtype] else "it is not that part's dtype"
     if not _dtypes_fit(node):
         return f"it cannot make {node.dtype} of {', '.join(x.dtype for x in node.inputs)}"
-    return None
+    return _fault_of_code(node) if node.op in ("quantize", "dequantize") else None
+
+
+def _fault_of_code(node: Node) -> str | None:
+    dtype = (node if node.op == "quantize" else node.inputs[0]).dtype
+    scale, zero_point, limits = node.attrs["scale"], node.attrs["zero_point"], np.iinfo(dtype)
+    if type(zero_point) is not int or not limits.min <= zero_point <= limits.max:
+        return f"its zero point is no {dtype}: {zero_point!r}"
+    is_scale = isinstance(scale, Real) and 0 < float(scale) < math.inf
+    return None if is_scale else f"its scale cannot be {scale!r}"
 
 
 def _fault_of_fused(node: Node) -> str | None:

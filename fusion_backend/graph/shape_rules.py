@@ -36,7 +36,8 @@ _ATTRS: dict[str, Callable[[Any], bool]] = {
     name: check
     for names, check in {
         "axis rank groups index zero_point order": _is_whole,
-        "stop skip": lambda x: x is None or _is_whole(x),
+        "stop": lambda x: x is None or _is_whole(x),
+        "skip": lambda x: x is None or (_is_whole(x) and x >= 0),
         "start step slope alpha scale input_scale beta threshold eps fill": _is_real,
         "min max": lambda x: x is None or _is_real(x),
         "value": lambda x: _is_real(x) or isinstance(x, complex),

@@ -131,6 +131,18 @@ def test_inconsistent_graph_with_a_right_checksum(saved, bad, change, cause):
     assert cause in refusal(forge(saved, bad, change))
 
 
+@pytest.mark.parametrize(
+    ("attrs", "cause"),
+    [
+        ({"scale": 0.5, "zero_point": 256}, "its zero point is no uint8: 256"),
+        ({"scale": 0.0, "zero_point": 0}, "its scale cannot be 0.0"),
+    ],
+)
+def test_impossible_scale_or_zero_point(saved, bad, attrs, cause):
+    change = setting("softmax", op="quantize", dtype="uint8", attrs=attrs)
+    assert cause in refusal(forge(saved, bad, change))
+
+
 def test_graph_that_is_wrong_at_other_sizes_alone_is_refused_at_those(saved, bad):
     loaded = fb.load(forge(saved, bad, size("16 if d0 < 5 else 4000")))
     assert loaded(columns(4)).hidden.shape == (4, 16)
