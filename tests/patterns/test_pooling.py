@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import fusion_backend as fb
 from fusion_backend.testing import check_fusion
 from tests.helpers import Lambda, reason_for
 from tests.patterns.tools import check, each
@@ -129,3 +130,15 @@ def test_ragged_bags(mode, closed):
 def test_bags_with_weights_and_max_norm():
     bag = nn.EmbeddingBag(10, 6, mode="sum", max_norm=1.0)
     check(lambda i, bag: bag(i, None, i / 3), bag, inputs=padded_ids, sizes=SIZES, expect={})
+
+
+@pytest.mark.parametrize("backend", ["ONEDNN", "NONE"])
+@pytest.mark.parametrize(
+    "table",
+    [nn.EmbeddingBag(10, 6, padding_idx=0), nn.Embedding(10, 0)],
+    ids=["bags with padding", "no columns"],
+)
+def test_a_bad_id_is_one_error_wherever_the_lookup_runs(table, backend):
+    fast = fb.optimize(table, torch.tensor([[1, 2]]), backend=backend, dynamic_shapes={})
+    with pytest.raises(fb.IdOutOfRangeError):
+        fast(torch.tensor([[1, -2]]))

@@ -185,7 +185,7 @@ def _glu(out: Type, x: Node, dim: int) -> Node:
     return out.emit("mul", value, apply("sigmoid", gate))
 
 
-@converts("clamp clamp.Tensor clip clip.Tensor hardtanh clamp_min clamp_min.Tensor")
+@converts("clamp clamp.Tensor clip clip.Tensor clamp_min clamp_min.Tensor")
 def _clamp(out: Type, x: Node, low: Any, high: Any = None) -> Node:
     x = operand(x, out.dtype)
     if not any(isinstance(bound, Node | Dim) for bound in (low, high)):
@@ -198,6 +198,13 @@ def _clamp(out: Type, x: Node, low: Any, high: Any = None) -> Node:
 @converts("clamp_max clamp_max.Tensor")
 def _clamp_max(out: Type, x: Node, high: Any) -> Node:
     return _clamp(out, x, None, high)
+
+
+@converts("hardtanh")
+def _hardtanh(out: Type, x: Node, *bounds: Any) -> Node:
+    if out.dtype in dtypes.INTEGERS:  # which it keeps, where `clamp` would give floats
+        bounds = tuple(int(bound) if isinstance(bound, float) else bound for bound in bounds)
+    return _clamp(out, x, *bounds)
 
 
 @converts("relu6")

@@ -137,3 +137,7 @@ def test_one_hot_checks_its_ids(bad):
 
 def test_expm1_keeps_the_digits_of_a_small_number():
     check_fusion(lambda x: x.expm1(), torch.tensor([1e-10, -3e-11]), expect={})
+
+
+def test_hardtanh_keeps_integers_and_cuts_its_bounds_to_them():
+    check_fusion(lambda x: F.hardtanh(x, -1.5, 2.5), torch.arange(-3, 5), expect={"clamp": 1})
