@@ -33,6 +33,8 @@ _CONTENTS = {
     "FP32": "fp32_contents",
     "FP64": "fp64_contents",
 }
+_MAX_PARAMETERS = 1024  # an empty one takes two bytes to send, and far longer to read
+_MAX_RANK = 65  # more than any model takes, so the rest of a shape need not be read
 _MAX_DETAILS = 2000  # characters: a status travels in a header, and clients limit those
 
 
@@ -157,10 +159,12 @@ def _inputs(request: Any) -> Iterator[tuple[str, str, list[int], Any]]:
             data = list(getattr(tensor.contents, _CONTENTS[tensor.datatype]))
         else:
             data = b""
-        yield tensor.name, tensor.datatype, list(tensor.shape), data
+        yield tensor.name, tensor.datatype, tensor.shape[:_MAX_RANK], data
 
 
 def _parameters(owner: Any) -> dict[str, Any]:
+    if len(owner.parameters) > _MAX_PARAMETERS:
+        raise InputError(f"the request is past the limit of {_MAX_PARAMETERS} parameters")
     parameters = {entry.key: entry.value for entry in owner.parameters}
     refuse_extensions(parameters)
     return parameters

@@ -136,7 +136,7 @@ class Signature:
                     f"input {name!r} has datatype {quote(datatype)}; "
                     f"expected {' or '.join(accepted)}"
                 )
-            _check_shape(spec, shape)
+            shape = _read_shape(spec, shape)
             reader = accepted[datatype]
             if type(data) is list:
                 array = reader.from_values(name, shape, data)
@@ -172,8 +172,8 @@ def _datatypes_for(spec: TensorSpec) -> dict[str, Datatype]:
     return {DATATYPES[name][0]: Datatype(name) for name in names if name in DATATYPES}
 
 
-def _check_shape(spec: TensorSpec, shape: Any) -> None:
-    """That it is a shape at all, of the right rank. The model knows which sizes it takes."""
+def _read_shape(spec: TensorSpec, shape: Any) -> list[int]:
+    """It must be a shape, of the right rank. The model knows which sizes it takes."""
     if type(shape) is list and len(shape) == len(spec.shape):
         volume = 1
         for size in shape:
@@ -182,11 +182,15 @@ def _check_shape(spec: TensorSpec, shape: Any) -> None:
             volume *= size or 1
         else:
             if volume <= MAX_SIZE:
-                return
+                return shape
             raise InputError(
                 f"input {spec.name!r} has shape {quote(shape)}, "
                 f"which is past the limit of {MAX_SIZE} elements"
             )
+        if float in map(type, shape) and all(type(size) in (int, float) for size in shape):
+            whole = [int(size) for size in shape if size % 1 == 0]
+            if whole == shape:  # from a language whose numbers are all floats
+                return _read_shape(spec, whole)
     raise InputError(
         f"input {spec.name!r} has shape {quote(shape)}; expected {len(spec.shape)} whole sizes "
         f"from 0 up, as in {list(spec.shape)}"

@@ -68,7 +68,7 @@ def server(tmp_path_factory, census_files, encoder):
     (folder / "notes.txt").write_text("no model")
     home.chmod(0o555)
     python, env = (sys.executable, "-c", WITHOUT_TORCH), os.environ | {"HOME": str(home)}
-    with Server(folder, "--grpc-port", 0, python=python, env=env) as running:
+    with Server(folder, "--grpc-port", 0, "--max-body-mb", 1, python=python, env=env) as running:
         yield running
     assert not list(home.iterdir())  # root could write there all the same
 
@@ -136,6 +136,18 @@ def test_grpc_takes_typed_contents_and_refuses_what_is_no_message(server):
     answer = np.frombuffer(reply.raw_output_contents[0], np.float32)
     np.testing.assert_allclose(answer, eager(census_model(), rows), atol=1e-6)
     assert reply.id == "7"
+
+
+def test_grpc_counts_a_compressed_message_as_unpacked(server):
+    rows = np.zeros((1 << 15, 9), np.float32)
+    inputs = [triton_grpc.InferInput("x", rows.shape, "FP32").set_data_from_numpy(rows)]
+    with triton_grpc.InferenceServerClient(server.grpc_url) as client:
+        with pytest.raises(InferenceServerException, match="RESOURCE_EXHAUSTED"):
+            client.infer("census", inputs, compression_algorithm="gzip")
+        many = {str(number): 1 for number in range(1025)}
+        inputs[0].set_shape([1, 9]).set_data_from_numpy(rows[:1])
+        with pytest.raises(InferenceServerException, match="limit of 1024 parameters"):
+            client.infer("census", inputs, parameters=many)
 
 
 def test_a_body_past_the_limit_is_refused_before_it_is_sent(server):

@@ -211,7 +211,9 @@ def test_four_workers_share_a_gigabyte_of_tables(tmp_path):
         tables = rows * width * 4
         while min(x.memory_info().rss for x in server.workers) < tables:  # until each has read all
             connection = server.connect()
-            answer = [server.infer("m", connection, ids=part) for part in np.split(ids, 64)]
+            answer = [
+                server.infer("m", connection, **{"inputs.0": part}) for part in np.split(ids, 64)
+            ]
             np.testing.assert_allclose(np.vstack(answer), expected, atol=1e-3)
             connection.close()
         family = [psutil.Process(server.process.pid), *server.workers]

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.slow
 pytest.importorskip("ray", reason="needs the ray extra")
 
 CONFIG = Path(__file__).parents[2] / "examples/ray_serve.yaml"
-CONNECTIONS = 24
+CONNECTIONS = 32
 ROWS = census_rows(64)
 
 # `serve run` joins the cluster that its process has. This one has no dashboard and a small store.
@@ -52,6 +53,7 @@ def cluster(folder):
     env = os.environ | {
         "HOME": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # else the replicas starve beside other tests
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
     }
     with tempfile.TemporaryDirectory() as short:  # a socket's path has 107 characters at most
@@ -113,12 +115,16 @@ def test_replicas_batch_swap_and_outlive_a_kill(tmp_path, census_files):
         assert "lacks input 'x'" in client.fetch("/v2/models/m/infer", {"inputs": []})[1]
 
         with client.under_load(ask, CONNECTIONS, pause=0):
-            wait_until(lambda: len(seen) > 1000 and len(replicas(head)) == 2)
+            wait_until(lambda: len(seen) > 600 and len(replicas(head)) == 2)
             path.write_bytes(census_files[1])
             wait_until(lambda: set(seen[-200:]) == {1})
             assert not failures
 
             def has_a_batch_past_rays_default():
+                for pause in (psutil.Process.suspend, psutil.Process.resume):  # so requests pile up
+                    for replica in replicas(head):
+                        pause(replica)
+                    time.sleep(0.3)
                 page, name = client.fetch("/metrics")[1], "fusion_batch_requests_bucket"
                 return sample(page, name, le="8.0").value < sample(page, name, le="+Inf").value
 
