@@ -9,6 +9,7 @@ from rich import filesize
 
 from fusion_backend import artifact
 from fusion_backend.cli import signature
+from fusion_backend.cli.calibration import read_batches
 from fusion_backend.cli.flags import Json, with_options
 from fusion_backend.cli.models import capture
 from fusion_backend.cli.output import progress, warn
@@ -29,7 +30,17 @@ def optimize(
     output: Annotated[
         Path, typer.Option("--output", "-o", dir_okay=False, help="The .fused file to write.")
     ],
-    precision: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    precision: Annotated[
+        str, typer.Option(metavar="NAME", help="float32, bfloat16, float16 or int8.")
+    ] = "float32",
+    calib_files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--calib-data",
+            metavar="FILE",
+            help="For int8: a .npz, .npy or JSON file with some hundred rows of real inputs.",
+        ),
+    ] = None,
     exclude: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A node, or a glob of modules, that keeps float32."),
@@ -43,11 +54,12 @@ def optimize(
     options: dict[str, Any],
 ) -> None:
     """Capture and fuse a model, and save it as one file."""
-    check_target(output, "--output", [model])
-    chosen = Precision(precision, exclude or ())
+    check_target(output, "--output", [model, *(calib_files or ())])
+    Precision(precision, exclude or (), calib_files or None)  # a mistake waits for no export
     symbol, source = capture(model, options, output_names or None)
-    with progress("Fusing"):
-        fast = chosen.bind(symbol, options)
+    batches = read_batches(symbol._interface, calib_files) if calib_files else None
+    with progress("Fusing and calibrating" if batches else "Fusing"):
+        fast = Precision(precision, exclude or (), batches).bind(symbol, options)
     with progress(f"Writing {output}"):
         fast.save(output)
 

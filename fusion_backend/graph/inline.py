@@ -1,6 +1,7 @@
 """Replacing nodes by the graphs that they stand for."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fusion_backend.graph.graph import Graph
 from fusion_backend.graph.node import Node
@@ -11,19 +12,25 @@ def inline(graph: Graph, expansion: Callable[[Node], Graph | None], *, rename: b
 
     With `rename`, the new nodes all take the name and module path of the one that they replace.
     """
-    results: dict[Node, list[Node]] = {}
+    return graph.rewrite(_Inliner(expansion, rename).expand)
 
-    def expand(node: Node, inputs: tuple[Node, ...], outer: Node | None = None) -> Node:
-        if node.op == "getitem" and inputs[0] in results:
-            return results[inputs[0]][int(node.attrs["index"])]
+
+class _Inliner:
+    """No recursive closure, which would keep the nodes and their weights until a collection."""
+
+    def __init__(self, expansion: Callable[[Node], Graph | None], rename: bool) -> None:
+        self._expansion, self._rename = expansion, rename
+        self._results: dict[Node, list[Node]] = {}
+
+    def expand(self, node: Node, inputs: tuple[Node, ...], outer: Node | None = None) -> Node:
+        if node.op == "getitem" and inputs[0] in self._results:
+            return self._results[inputs[0]][int(node.attrs["index"])]
         origin = outer or node
-        if (inner := expansion(node)) is None:
+        if (inner := self._expansion(node)) is None:
             return node.replace(inputs=inputs, name=origin.name, module_path=origin.module_path)
-        parts = inner.replay(inputs, lambda n, i: expand(n, i, origin if rename else None))
+        parts = inner.replay(inputs, partial(self.expand, outer=origin if self._rename else None))
         if len(parts) == 1:
             return parts[0]
         bundle = node.replace(inputs=inputs)  # only its getitems read it, and they vanish
-        results[bundle] = parts
+        self._results[bundle] = parts
         return bundle
-
-    return graph.rewrite(expand)

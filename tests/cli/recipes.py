@@ -51,7 +51,7 @@ def one_row_table():
 
 
 def image():
-    return nn.Conv2d(1, 2, 3).eval(), torch.ones(4, 1, 20, 30)
+    return randomise(nn.Conv2d(16, 32, 3)), torch.ones(4, 16, 20, 30)
 
 
 def no_example():

@@ -39,7 +39,7 @@ def test_a_saved_model_is_timed_on_values_that_it_takes(run, saved, name, origin
 def test_a_saved_model_is_timed_at_the_size_of_its_example(run, saved):
     flags = "--batch 3 --size d2=7 --seconds 0 --json"
     (timed,) = json.loads(run("bench", saved("image"), *flags.split())[1])["runs"]
-    assert timed["shapes"] == {"input": [3, 1, 20, 7]}
+    assert timed["shapes"] == {"input": [3, 16, 20, 7]}
 
 
 def test_explain_has_the_same_steps_as_text_and_as_json(run, saved):

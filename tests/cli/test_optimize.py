@@ -1,12 +1,16 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import fusion_backend as fb
 from fusion_backend import config
+from fusion_backend.cli.calibration import read_batches
 from fusion_backend.drawing.cards import precision
+from fusion_backend.quantization.batches import Batches
+from fusion_backend.quantization.settings import Settings
 from tests.cli import recipes
 
 RANKER = "tests.cli.recipes:ranker"
@@ -48,6 +52,32 @@ def test_precision_exclusions_outputs_and_options_reach_the_file(run, monkeypatc
     assert fast.report().safe_accumulation
 
 
+def test_int8_is_calibrated_on_every_row_of_every_file(run):
+    model, _ = recipes.image()
+    images = torch.rand(70, 16, 6, 6)
+    images[-1] *= 4
+    np.savez("first.npz", input=images[:3].double().numpy())
+    np.save("rest.npy", images[3:].numpy())
+    flags = "--precision int8 --calib-data first.npz --calib-data rest.npy --json"
+    code, out, _ = run("optimize", "tests.cli.recipes:image", "-o", "m.fused", *flags.split())
+    assert (code, json.loads(out)["precision"]) == (0, "int8")
+    expected = model(images).detach()
+    assert (fb.load("m.fused")(images) - expected).abs().max() < 0.05 * expected.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shapes", "sizes"), [("columns", None, [24, 23, 23]), ("logarithm", {}, [2] * 35)]
+)
+def test_calibration_rows_are_cut_into_calls(tmp_path, recipe, shapes, sizes):
+    symbol = fb.capture(*getattr(recipes, recipe)(), dynamic_shapes=shapes)
+    interface = symbol._interface
+    arrays = [np.random.rand(70, *spec.shape[1:]) for spec in interface.limits.inputs]
+    np.savez(path := tmp_path / "rows.npz", *arrays)
+    batches = list(Batches(read_batches(interface, [str(path)]), interface, Settings()))
+    assert [len(batch.tensors[0]) for batch in batches] == sizes
+    np.testing.assert_allclose(np.concatenate([x.tensors[-1] for x in batches]), arrays[-1], 1e-6)
+
+
 def test_a_file_in_another_folder_may_import_its_neighbours(run):
     Path("my models").mkdir()
     Path("my models/neighbour_of_net.py").write_text("from tests.cli.recipes import logarithm")
@@ -73,6 +103,9 @@ def test_a_file_in_another_folder_may_import_its_neighbours(run):
         (f"{RANKER} --backend ONEDN", 1, "Did you mean ONEDNN?"),
         (f"{RANKER} --output-name scor", 1, "Did you mean score?"),
         (f"{RANKER} --precision fp8", 1, "precision must be"),
+        (f"{RANKER} --calib-data junk.pt2", 1, "is for precision='int8'"),
+        (f"{RANKER} --precision int8 --calib-data junk.pt2", 1, "is not .npz, .npy or valid"),
+        ("tests.cli.recipes:image --precision int8", 1, "int8 needs calib_data"),
         (f"{RANKER} --threads 0", 2, "a whole number from 1 up"),
         (f"{RANKER} -o absent/m.fused", 2, "there is no folder 'absent'"),
         ("junk.pt2 -o ./junk.pt2", 2, "is also read"),

@@ -11,6 +11,7 @@ import pytest
 
 import fusion_backend as fb
 from fusion_backend import native
+from fusion_backend.runtime.machine import Machine
 from tests.process.isolation import in_a_fork, isolated, room_for
 
 unsanitized = pytest.mark.skipif(native.SANITIZED, reason="a sanitizer has its own use of memory")
@@ -105,6 +106,30 @@ def test_a_dropped_model_is_freed_at_once_and_its_outputs_stay(case):
     finally:
         gc.enable()
     case.check(lambda _: output, slice(1))
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_no_cycle_keeps_a_dropped_recommenders_tables(tmp_path, precision):
+    import torch
+
+    from tests.helpers import Lambda
+
+    def forward(ids, first, second, layer):
+        rows = torch.cat([first(ids[:, 0]), second(ids[:, 1])], 1)
+        return layer(rows).relu(), rows.sum(1)
+
+    tables = [torch.nn.Embedding(9, 64) for _ in range(2)]
+    model, ids = Lambda(forward, *tables, torch.nn.Linear(128, 128)), torch.ones(2, 2).long()
+    fb.optimize(model, ids, precision=precision).save(path := tmp_path / "model.fused")
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        fb.load(path)(ids)
+        gc.collect()
+        assert not [x for x in gc.garbage if isinstance(x, fb.Node | Machine)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_a_fused_model_does_not_keep_the_original_alive():

@@ -7,6 +7,7 @@ lowered by its own rule, ahead of the pass.
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,7 +33,8 @@ class _Members:
 
     def __init__(self, builder: PlanBuilder, nodes: Sequence[Node]) -> None:
         self._builder, self._nodes = builder, frozenset(nodes)
-        self.reader = RowReader(builder, nodes, self.value)
+        this = weakref.proxy(self)  # a cycle would keep a dropped model's tables for the collector
+        self.reader = RowReader(builder, nodes, lambda node: this.value(node))
         self.is_wide = any(map(is_wide, nodes))
 
     def is_open(self, node: Node) -> bool:
