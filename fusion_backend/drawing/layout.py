@@ -109,14 +109,16 @@ def _untangle(rows: list[list[Cell]]) -> None:
 def _columns(rows: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
     """Runs of cells to draw in a straight line. No two cross, so all can be straight at once."""
     place = {cell: index for row in rows for index, cell in enumerate(row)}
+    column_of = {cell: [cell] for row in rows for cell in row}
 
     def crookedness(edge: tuple[Cell, Cell]) -> tuple[float, ...]:
         upper, lower = edge
         off_centre = abs(place[lower] - statistics.median(place[x] for x in upper.below))
         off_centre += abs(place[upper] - statistics.median(place[x] for x in lower.above))
-        return bool(upper.width) != bool(lower.width), bool(upper.width), off_centre
+        # At a merge the longer column goes on, or each residual block would step sideways.
+        length = len(column_of[upper])
+        return bool(upper.width) != bool(lower.width), bool(upper.width), off_centre, -length
 
-    column_of = {cell: [cell] for row in rows for cell in row}
     for row in rows:
         taken: list[tuple[int, int]] = []
         for upper, lower in sorted(((x, y) for x in row for y in x.below), key=crookedness):

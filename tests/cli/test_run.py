@@ -177,7 +177,13 @@ def test_a_damaged_model_and_an_input_that_torch_refuses(run, saved):
     assert (code, "singular" in err) == (1, True)
 
 
-@pytest.mark.parametrize("arguments", ["run -", "bench --seconds 0 -i -", "explain --html p.html"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run -",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("bench -i -", "explain --html p.html")),
+    ],
+)
 def test_a_saved_model_imports_no_torch(saved, assert_right, tmp_path, arguments):
     if fb.load(saved("ranker")).report().torch_ops:
         pytest.skip("this model needs torch here")

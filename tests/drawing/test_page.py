@@ -60,10 +60,12 @@ def boxes(tab, side, text=""):
 
 
 def test_bert_folds_into_one_readable_layer_and_unfolds_whole(show, bert):
-    fast, inputs = bert
+    fast, inputs, layers = bert
     profile = fast.profile(*inputs)
     tab = show(page_of(fast, profile))
-    assert tab.locator(".count:visible").all_text_contents() == ["\N{MULTIPLICATION SIGN}12"] * 2
+    assert tab.locator(".count:visible").all_text_contents() == 2 * [
+        f"\N{MULTIPLICATION SIGN}{layers}"
+    ]
     assert boxes(tab, "after").count() < 20
     assert boxes(tab, "before").count() < 40
     assert tab.evaluate(OVERFLOWING) == 0
@@ -72,13 +74,13 @@ def test_bert_folds_into_one_readable_layer_and_unfolds_whole(show, bert):
 
     boxes(tab, "after", "+ gelu").click()
     assert boxes(tab, "before").and_(tab.locator(".related")).count() == 2
-    tab.select_option("#details select", index=11)
-    step = next(x for x in profile.steps if x.module_path.endswith("layer.11.intermediate.dense"))
+    tab.select_option("#details select", index=2)
+    step = next(x for x in profile.steps if x.module_path.endswith("layer.2.intermediate.dense"))
     assert all(text in tab.inner_text("#details") for text in (step.module_path, step.kernel))
 
     tab.uncheck("#fold")
     assert boxes(tab, "after").count() == len(fast.symbol.nodes) + 3
-    tab.fill("#search", "layer.7.intermediate")
+    tab.fill("#search", "layer.1.intermediate")
     assert tab.locator("#after .unfolded .node:not(.dimmed)").count() == 1
 
 
@@ -102,11 +104,12 @@ def test_a_click_gives_a_nodes_reasons_and_a_group_has_one_colour(show):
     assert colour("before", "linear") != colour("before", "lgamma")
 
 
-def test_each_node_shows_its_own_precision(show):
-    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)).eval()
-    fast = fb.optimize(model, torch.ones(2, 4), precision="bfloat16", exclude=["2"])
+@pytest.mark.parametrize(("precision", "label"), [("bfloat16", "bf16"), ("int8", "int8")])
+def test_each_node_shows_its_own_precision(show, precision, label):
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).eval()
+    fast = fb.optimize(model, torch.ones(2, 256), precision=precision, exclude=["2"])
     layers = boxes(show(page_of(fast)), "after", "fully_connected")
-    assert [x.split()[0] for x in layers.locator(".minor").all_text_contents()] == ["bf16", "f32"]
+    assert [x.split()[0] for x in layers.locator(".minor").all_text_contents()] == [label, "f32"]
 
 
 def test_names_stay_text_in_the_page_and_in_a_notebook(show):

@@ -13,6 +13,7 @@ import fusion_backend as fb
 from tests.process.isolation import in_a_fork, isolated, meanwhile
 
 
+@pytest.mark.slow
 @isolated()
 def test_pools_of_each_start_method(case):
     fast = case.symbol.bind()
@@ -23,6 +24,7 @@ def test_pools_of_each_start_method(case):
     case.check(fast)
 
 
+@pytest.mark.slow
 @isolated()
 def test_a_grandchild_and_the_child_of_another_thread(case):
     fast = case.symbol.bind()
@@ -70,6 +72,7 @@ def test_while_another_thread_changes_a_models_state(counter):
             in_a_fork(is_consistent)
 
 
+@pytest.mark.slow
 @isolated()
 def test_torch_comes_second_and_uses_the_threads_before_any_model(case):
     assert "torch" not in sys.modules

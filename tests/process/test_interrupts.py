@@ -97,6 +97,7 @@ def test_a_capture_leaves_the_model_and_torch_as_they_were(at):
     check_fusion(lambda x: x.exp() + 1, torch.ones(2, 3), expect={"sg_elementwise": 1})
 
 
+@pytest.mark.slow
 @isolated()
 def test_the_real_signal_ends_a_loop_of_calls(case):
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -42,6 +42,7 @@ def small():
     return fb.capture(model, torch.ones(2, 3, 5)).get_backend_symbol()
 
 
+@pytest.mark.slow
 @unsanitized
 @isolated()
 def test_a_thousand_models_are_made_and_dropped(small):
@@ -75,6 +76,7 @@ def test_models_are_captured_and_dropped():
     assert_levels_off(optimize, 30, 300, slack=30 * MB)  # the weights alone are 300 MB
 
 
+@pytest.mark.slow
 @unsanitized
 @isolated()
 def test_threads_come_and_go(case):
@@ -159,6 +161,7 @@ def test_a_model_is_dropped_during_its_calls(case):
         assert watched() is None
 
 
+@pytest.mark.slow
 @unsanitized
 @isolated()
 def test_a_call_that_no_machine_has_room_for(case):

@@ -13,6 +13,7 @@ from fusion_backend import native
 from tests.process.isolation import isolated, meanwhile
 
 
+@pytest.mark.slow
 @isolated()
 def test_many_threads_from_the_first_bind_on(case, counter):
     sys.setswitchinterval(1e-5)
@@ -60,6 +61,7 @@ def test_torchs_thread_count_changes_between_calls_and_is_left_alone(case):
         torch.set_num_threads(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", ["OMP_THREAD_LIMIT=1", "OMP_MAX_ACTIVE_LEVELS=0", "OMP_DYNAMIC=true"]
 )
@@ -99,6 +101,7 @@ def test_a_torch_that_is_not_there_yet_counts_as_none(case, monkeypatch, torch):
         case.check(case.symbol.bind(), slice(1, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plans", [False, True], ids=["calling", "planning"])
 @isolated()
 def test_exit_while_daemon_threads_are_at_work(case, plans):
