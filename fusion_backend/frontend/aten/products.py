@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fusion_backend.decline import require
 from fusion_backend.frontend.aten.elementwise import scaled
 from fusion_backend.frontend.aten.table import Type, axis_of, converts, operand
-from fusion_backend.graph import Node, Size
+from fusion_backend.graph import Node, Size, dtypes
 from fusion_backend.graph.build import apply, permute, reshape, transpose
 from fusion_backend.graph.dims import product
 
@@ -73,7 +73,8 @@ class _Term(NamedTuple):
         kept = [label for label in self.labels if label in needed]
         if not (axes := tuple(a for a, label in enumerate(self.labels) if label not in needed)):
             return self
-        shape = [self.sizes[label] for label in kept]
+        dtype, shape = self.node.dtype, [self.sizes[label] for label in kept]
+        require(dtype in dtypes.FLOATS | {"int64"}, f"it sums in {dtype}")
         return _Term(apply("sum", self.node, shape=shape, axes=axes, keepdim=False), kept)
 
 

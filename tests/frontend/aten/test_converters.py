@@ -141,3 +141,11 @@ def test_expm1_keeps_the_digits_of_a_small_number():
 
 def test_hardtanh_keeps_integers_and_cuts_its_bounds_to_them():
     check_fusion(lambda x: F.hardtanh(x, -1.5, 2.5), torch.arange(-3, 5), expect={"clamp": 1})
+
+
+def test_a_contraction_of_narrow_integers_wraps_around():
+    def model(x, y):
+        return torch.tensordot(x, y, 1)
+
+    inputs = torch.full((2, 1), 9, dtype=torch.uint8), torch.full((3, 2), 99, dtype=torch.uint8)
+    check_fusion(model, inputs, expect={}, torch_ops=["aten.tensordot.default"], dynamic_shapes={})
