@@ -11,7 +11,6 @@ import math
 import mmap
 import os
 import re
-import secrets
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -98,7 +97,7 @@ def _replacing(path: StrPath) -> Iterator[BinaryIO]:
     """A reader finds the old file or the whole of the new one, after a power cut too."""
     target = Path(os.path.realpath(path))
     expect(target.is_file() or not target.exists(), "something that is no file has that name")
-    temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with temporary.open("xb") as file:
             with contextlib.suppress(FileNotFoundError):

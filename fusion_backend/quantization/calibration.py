@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from fusion_backend.calling.tensors import is_torch
 from fusion_backend.errors import InputError
@@ -22,6 +20,9 @@ _T = TypeVar("_T")
 
 
 def with_progress(items: Iterable[_T], description: str, total: int | None = None) -> Iterable[_T]:
+    from rich.console import Console  # a process that only loads and answers does not wait
+    from rich.progress import track
+
     console = Console(stderr=True)
     return track(
         items, description, total, console=console, transient=True, disable=not console.is_terminal

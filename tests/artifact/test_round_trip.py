@@ -92,7 +92,7 @@ ELSEWHERE = """
 import sys, numpy as np, fusion_backend as fb
 inputs = dict(np.load("inputs.npz"))
 np.savez("scores.npz", **{name: fb.load(name)(inputs).score for name in sys.argv[1:]})
-assert "torch" not in sys.modules
+assert not {"torch", "rich"} & sys.modules.keys()
 """
 
 
