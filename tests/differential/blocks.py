@@ -297,6 +297,21 @@ F.interpolate({x}, scale_factor=2); F.interpolate({x}, scale_factor=2, mode='{sm
 
 
 @block(2)
+def between_convs(w):
+    """Pools and sums that int8 can run on bytes."""
+    x = _image(w, 2)
+    width = w.pick(8, 3, 16)
+
+    def layer(x):
+        y = f"{w.part(f'nn.Conv2d({x.size(1)}, {width}, 3, padding=1)')}({x})"
+        return w.let(y + w.pick(".relu()", ""))
+
+    y = layer(x)
+    pooled = w.let(f"F.{w.pick('avg', 'max')}_pool2d({y}, 3, 1, 1)")
+    layer(w.let(w.either(pooled, "+", y)) if w.chance(0.5) else pooled)
+
+
+@block(2)
 def matmul(w):
     x = w.tensor(lambda x: x.rank > 1)
     batch = [w.pick(size, size, 1) for size in x.shape[:-2]][w.pick(0, 0, 1) :]

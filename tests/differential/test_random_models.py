@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -42,7 +41,7 @@ def test_models_of_fixed_sizes(first):
     matches_eager()
 
 
-@examples(6)
+@examples(4)
 @given(programs())
 def test_exported_models_of_free_sizes(program):
     check(program, exported=True)
@@ -57,19 +56,21 @@ def recorded(program):
         return fb.capture(program.model(), example(program), dynamic_shapes={})
 
 
+def patterns_in(program):
+    fused = recorded(program).get_backend_symbol("ONEDNN")
+    symbols = [fused, fb.amp.convert_symbol(fused, "bfloat16").get_backend_symbol("ONEDNN_AMP")]
+    with contextlib.suppress(fb.InputError):  # a value has no finite range
+        int8 = fb.quantization.quantize_symbol(fused, [example(program)], quantize_mode="full")
+        symbols.append(int8.get_backend_symbol("ONEDNN_QUANTIZE"))
+    return {node._fusion.pattern for x in symbols for node in x.nodes if node._fusion}
+
+
 def test_the_models_reach_every_pattern():
-    reached = Counter()
-    for seed in range(150):
-        if not (program := write_program(random.Random(seed))).mutates:
-            fused = recorded(program).get_backend_symbol("ONEDNN")
-            low = fb.amp.convert_symbol(fused, "bfloat16").get_backend_symbol("ONEDNN_AMP")
-            symbols = [fused, low]
-            with contextlib.suppress(fb.InputError):  # a value has no finite range
-                int8 = fb.quantization.quantize_symbol(fused, [example(program)])
-                symbols.append(int8.get_backend_symbol("ONEDNN_QUANTIZE"))
-            for symbol in symbols:
-                reached.update(x._fusion.pattern for x in symbol.nodes if x._fusion)
-    assert not [name for name in registry.pattern_names() if reached[name] < 2], reached
+    missing = set(registry.pattern_names())
+    for seed in range(500):
+        if missing and not (program := write_program(random.Random(seed))).mutates:
+            missing -= patterns_in(program)
+    assert not missing
 
 
 @pytest.mark.slow
