@@ -1,6 +1,7 @@
 """From a model to a graph, and the interface through which it is called."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -40,6 +41,7 @@ def capture(
         with _exporting():
             program = model if isinstance(model, ExportedProgram) else load_program(model)
             trace = trace_of_program(program)
+    _return_free_memory()
     return simplified(trace.graph, options), trace.interface
 
 
@@ -88,6 +90,12 @@ def _exporting() -> Iterator[None]:
     # Export keeps its state in globals, and shares some of them with torch.compile.
     with compile_lock, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         yield
+
+
+def _return_free_memory() -> None:
+    """Export's caches pin the heap between freed tensors, so each capture would leave it larger."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # which only glibc has
+        trim(ctypes.c_size_t(0))
 
 
 def _after_fork() -> None:

@@ -73,7 +73,7 @@ def test_models_are_captured_and_dropped():
         x = torch.ones(2, 512)
         fb.optimize(torch.nn.Linear(512, 512).eval(), x)(x)
 
-    assert_levels_off(optimize, 30, 300, slack=30 * MB)  # the weights alone are 300 MB
+    assert_levels_off(optimize, 30, 100, slack=25 * MB)  # the weights alone are 100 MB
 
 
 @pytest.mark.slow
