@@ -79,7 +79,7 @@ def calibrated(
         return Code(factors=factors)
     for node, statistics in values.items():
         if isinstance(mode, str):
-            ranges.append(range_of(statistics, 1 if factors is None else factors.ravel(), mode))
+            ranges.append(range_of(statistics, None if factors is None else factors.ravel(), mode))
         else:
             ranges.append(_collected_range(mode, node.name))
     lows, highs = zip(*ranges, strict=True)

@@ -161,11 +161,11 @@ class Quantizer:
         return None if factors is None else factors.reshape(-1, *[1] * later_axes)
 
     def _layer(self, site: Site, statistics: Statistics | None) -> Int8Layer:
-        mean = statistics.mean if statistics and statistics.axis is not None else None
+        known = statistics if statistics and statistics.axis is not None else None
         by_channel = self._settings.quantize_granularity == "channel-wise"
         factors = self._codes[site.source].factors
         return Int8Layer(
-            site, *weights.quantize_weight(site.layer, factors, mean, by_channel=by_channel)
+            site, *weights.quantize_weight(site.layer, factors, known, by_channel=by_channel)
         )
 
     @functools.cached_property

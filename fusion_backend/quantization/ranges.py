@@ -5,17 +5,23 @@ import numpy as np
 from fusion_backend.graph import Array
 from fusion_backend.quantization.statistics import Statistics
 
+# Factors fit the range to each channel's own peak, which other data passes far more often than it
+# passes the largest of all.
+_HEADROOM = 2
 _PERCENTILE = 99.99
 _BINS = 2048
 _MOST_CLIPPED = 0.001  # by `entropy`, whose measure is fooled by a histogram of few numbers
 
 
-def range_of(statistics: Statistics, factors: Array | float, mode: str) -> tuple[float, float]:
+def range_of(statistics: Statistics, factors: Array | None, mode: str) -> tuple[float, float]:
     """For the value times `factors`."""
-    low, high = float((statistics.low * factors).min()), float((statistics.high * factors).max())
+    low, high = float(statistics.low.min()), float(statistics.high.max())
+    if factors is not None:
+        low = float((np.maximum(_HEADROOM * statistics.low, low) * factors).min())
+        high = float((np.minimum(_HEADROOM * statistics.high, high) * factors).max())
     if mode == "naive" or low == high:
         return low, high
-    sample = (statistics.sample * np.float32(factors)).ravel()
+    sample = (statistics.sample if factors is None else statistics.sample * factors).ravel()
     if mode == "percentile":
         least, most = np.percentile(sample, [100 - _PERCENTILE, _PERCENTILE]).tolist()
         least, most = min(least, 0), max(most, 0)

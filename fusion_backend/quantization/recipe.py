@@ -34,7 +34,7 @@ def suited_quantizer(
     sizes = {node: sum(map(weight_count, found)) for node, found in layers.items()}
     of_convs = sum(sizes[node] for node, found in layers.items() if found[0].op == "conv")
     is_encoder = bool(ops.intersection(_OF_ENCODERS)) and 2 * of_convs < sum(sizes.values())
-    mode = "none" if is_encoder or calib_data is None else "percentile" if convolves else "naive"
+    mode = "none" if is_encoder or calib_data is None else "naive"
     reasons = {
         node.name: "it is too small to gain from int8"
         for node, (layer, *_) in layers.items()

@@ -19,12 +19,20 @@ class Statistics:
         self.low, self.high = np.zeros((2, channels))  # a range always holds 0
         self.sample = np.empty((0, channels), np.float32)
         self._total, self._keys = np.zeros(channels), np.empty(0)
+        self._differences, self._pairs = np.zeros(channels), 0
         self._capacity = max(_SAMPLE_NUMBERS // channels, _LEAST_SAMPLE_ROWS)
         self._random = np.random.default_rng(0)
 
     @property
     def mean(self) -> Array:
         return self._total / max(self.count, 1)
+
+    @property
+    def neighbour_correlation(self) -> Array:
+        """For each channel of an image, that of two pixels side by side."""
+        variance = self.sample.var(axis=0, dtype=np.float64)
+        apart = self._differences / max(self._pairs, 1) / np.where(variance, 2 * variance, 1)
+        return np.asarray(np.clip(1 - apart, 0, 1) * (self._pairs > 0))
 
     def add(self, values: Array) -> None:
         rows = values.reshape(-1, 1) if self.axis is None else np.moveaxis(values, self.axis, -1)
@@ -34,6 +42,10 @@ class Statistics:
         self.high = np.maximum(self.high, rows.max(axes, initial=0))
         self._total += rows.sum(axes, np.float64)
         self.count += count
+        if self.axis == 1 and values.ndim > 2:
+            differences = np.diff(values[:1].astype(np.float64)).reshape(values.shape[1], -1)
+            self._differences += np.einsum("cp,cp->c", differences, differences)
+            self._pairs += differences.shape[1]
 
         # Each row draws a key, and those with the least keys so far are the sample.
         keys = self._random.random(count)

@@ -4,19 +4,23 @@ import numpy as np
 
 from fusion_backend.graph import Array, Node, int8
 from fusion_backend.graph.build import constant
+from fusion_backend.quantization.rounding import round_together
+from fusion_backend.quantization.statistics import Statistics
 
-# Rounding adds up to a half to each of a group's four weights.
-_GROUP_STEPS = int8.GROUP_LIMIT - 2
+# Rounding adds up to a half to each of a group's four weights, and seldom more when errors are
+# handed on. A row to which that happens is rounded plainly.
+_GROUP_STEPS = int8.GROUP_LIMIT - 3
 _LEAST_SCALE = np.finfo(np.float32).tiny
 _TABLE_BLOCK = 1 << 22  # numbers that are converted at once
 
 
 def quantize_weight(
-    layer: Node, factors: Array | None, mean: Array | None, *, by_channel: bool
+    layer: Node, factors: Array | None, statistics: Statistics | None, *, by_channel: bool
 ) -> tuple[Node, Node, Node | None]:
     """The steps, their scales and the bias, of a layer whose input is multiplied by `factors`.
 
-    Where the input's `mean` is known, the bias takes back what rounding adds on average.
+    With the `statistics` of that input, the errors of rounding are made to cancel, and the bias
+    takes back what they add on average.
     """
     source, bias = layer.input("weight"), layer.optional_input("bias")
     weight = source.value
@@ -27,9 +31,13 @@ def quantize_weight(
     scales = np.maximum(peaks * np.float32(8.001 / _GROUP_STEPS), _LEAST_SCALE)
     each = scales.reshape(-1, *[1] * (weight.ndim - 1))
     steps = np.rint(weight / each)
-    if mean is not None:
+    if statistics:
+        scaling = 1 if factors is None else factors.ravel()
+        better = round_together(weight / each, statistics, scaling)
+        fits = int8.group_peaks(int8.as_rows(better, layer)) < int8.GROUP_LIMIT
+        steps[fits] = better[fits]
         lost = (weight - steps * each).reshape(*weight.shape[:2], -1).sum(axis=2)
-        shift = np.einsum("oi,i->o", lost, mean if factors is None else mean * factors.ravel())
+        shift = np.einsum("oi,i->o", lost, statistics.mean * scaling)
         bias = constant(shift + (bias.value if bias else 0), "float32", bias.name if bias else "")
     return constant(steps, "int8", source.name), constant(scales, "float32"), bias
 

@@ -341,3 +341,10 @@ def test_precision_and_exclude_mean_what_they_do_to_optimize(exclude, log):
     assert not log.fallbacks
     assert_same(result, fb.optimize(model, x, **options)(x))
     assert not torch.allclose(result, model(x), atol=1e-5)
+
+
+def test_int8_finds_its_scales_at_run_time():
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU()).eval(), torch.randn(5, 32)
+    with torch.no_grad():
+        actual = torch.compile(model, backend="fusion", options={"precision": "int8"})(x)
+        assert 1e-4 < (actual - model(x)).norm() / model(x).norm() < 0.03
