@@ -17,6 +17,7 @@ from fusion_backend.calling.shapes import Limits
 from fusion_backend.errors import CaptureError, FusionError, InputError
 from fusion_backend.frontend.arrays import to_tensor
 from fusion_backend.frontend.evaluate import run_graph
+from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.frontend.tracing import Trace, Tracer, describe_result, inference
 from fusion_backend.graph import Dim, dims
 
@@ -73,7 +74,8 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
         if may_squeeze and isinstance(value, torch.Tensor) and ours.shape != value.shape:
             squeezed.add(output)
             ours = ours.squeeze()
-        if not _close(torch.as_tensor(ours), torch.as_tensor(value)):
+        ours, value = torch.as_tensor(ours), torch.as_tensor(value)
+        if not (_close(ours, value) or _is_rounding(trace, tensors, output.index, value)):
             raise Mismatch("the model takes another path, or gives another answer")
     if not squeezed:
         return trace
@@ -81,6 +83,14 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
         trace.interface.result, lambda x: results.Squeezed(x.index) if x in squeezed else x
     )
     return trace.with_interface(result=result)
+
+
+def _is_rounding(
+    trace: Trace, tensors: Sequence[torch.Tensor], index: int, expected: torch.Tensor
+) -> bool:
+    """An op that takes us several steps rounds otherwise, which a pole or a step can magnify."""
+    reference = Reference(lambda: [torch.as_tensor(_run(trace, tensors)[index])])
+    return reference.difference([expected]) is None
 
 
 def check_on_other_values(trace: Trace, tracer: Tracer) -> Trace:

@@ -158,8 +158,8 @@ class _Check:
             self.reached["calls with a bad id"] += 1
             return
         except fb.InputError as error:
-            # Sizes that take another path through the model are refused, by the limits alone.
-            if call.is_example or " has size " not in str(error):
+            # Sizes that take another path through the model are refused, as is a slice cut short.
+            if call.is_example or not re.search(r" has size |^slice_\d+ cannot run", str(error)):
                 raise AssertionError(f"{where}: {error}") from error
             self.reached["calls whose sizes were refused"] += 1
             return

@@ -223,3 +223,12 @@ def test_dropped_model_is_freed(function):
     gc.collect()
     assert [reference() for reference in watched] == [None] * 4
     assert fast(torch.randn(2, 4)).shape == (2, 3)
+
+
+def test_a_model_that_magnifies_rounding_is_not_taken_for_another():
+    def model(x):
+        return x.expm1() - (x.exp() - 1)
+
+    x = torch.linspace(4, 6, 50)
+    fast = fb.optimize(model, x, dynamic_shapes={})
+    torch.testing.assert_close(fast(x), model(x), atol=1e-3, rtol=0)
