@@ -63,4 +63,4 @@ def group_peaks(rows: Array) -> Array:
         a, b, c, d = (rows[:, first + i :: DEPTH_UNIT].astype(wide) for i in (0, 1, 4, 5))
         twice = abs(a) + abs(b) + abs(c) + abs(d) + abs(a + b + c + d)
         np.maximum(peaks, twice.max(axis=1), out=peaks)
-    return np.divide(peaks, 2, dtype=np.float32)
+    return np.asarray(peaks / 2, np.float32)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 
 from fusion_backend.config import Options
 from fusion_backend.errors import suggest
@@ -11,7 +12,7 @@ from fusion_backend.graph.simplify import fold_amp_casts
 from fusion_backend.report import Declined, fused_nodes
 from fusion_backend.subgraph.api import SubgraphProperty
 from fusion_backend.subgraph.partitioner import partition
-from fusion_backend.subgraph.registry import NONE, find_backend, pattern_names
+from fusion_backend.subgraph.registry import NONE, find_backend, pattern_names, plugin_of
 
 _logger = logging.getLogger("fusion_backend")
 
@@ -39,7 +40,7 @@ def run_backends(graph: Graph, options: Options) -> tuple[Graph, list[str], list
         graph = fold_amp_casts(graph) if patterns else graph
         for pattern in patterns:
             if pattern.name.lower() not in disabled:
-                graph, refusals = partition(graph, pattern)
+                graph, refusals = _partition(graph, pattern, options)
                 declined += refusals
 
     if options.verbose or _logger.isEnabledFor(logging.DEBUG):
@@ -47,6 +48,19 @@ def run_backends(graph: Graph, options: Options) -> tuple[Graph, list[str], list
         for decision in [*(f"fused {e}" for e in made), *(f"declined {e}" for e in declined)]:
             log_decision(decision, options.verbose)
     return graph, [name for name, _ in backends], declined
+
+
+def _partition(
+    graph: Graph, pattern: SubgraphProperty, options: Options
+) -> tuple[Graph, list[Declined]]:
+    try:
+        return partition(graph, pattern)
+    except Exception as error:
+        if (plugin := plugin_of(pattern)) is None or options.strict:
+            raise
+        message = f"the pattern {pattern.name!r} of the plugin {plugin!r} is left out: {error!r}"
+        warnings.warn(message, stacklevel=1)
+        return graph, []
 
 
 def roll_back(graph: Graph, options: Options) -> Graph:

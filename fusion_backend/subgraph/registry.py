@@ -1,7 +1,7 @@
 """Named backends, each an ordered list of properties, and the plugins that bring them."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 
 from fusion_backend.errors import UnknownBackendError, suggest
@@ -10,6 +10,7 @@ from fusion_backend.subgraph.api import SubgraphProperty
 
 NONE = "NONE"
 _ENTRY_POINTS = "fusion_backend.patterns"
+_BUILT_IN = "fusion_patterns"
 _ALIASES = {
     "MKLDNN": "ONEDNN",
     "MKLDNN_AMP": "ONEDNN_AMP",
@@ -19,6 +20,7 @@ _ALIASES = {
 
 _backends: dict[str, tuple[SubgraphProperty, ...]] = {NONE: ()}
 _plugins_loaded = False
+_plugins: dict[str, str] = {}  # for the name of a pattern that an installed plugin brought, its own
 
 
 def register_backend(name: str, properties: Iterable[SubgraphProperty] = ()) -> None:
@@ -58,7 +60,12 @@ def find_backend(name: str, source: str = "backend") -> tuple[str, tuple[Subgrap
 
 
 def pattern_names() -> set[str]:
-    return {known.name for backend in list_backends() for known in _backends[backend]}
+    return set(_all({backend: _backends[backend] for backend in list_backends()}))
+
+
+def plugin_of(pattern: SubgraphProperty) -> str | None:
+    """None for a built-in pattern, and for one that the program registered itself."""
+    return _plugins.get(pattern.name)
 
 
 def find_pattern(name: str) -> SubgraphProperty | None:
@@ -110,7 +117,7 @@ def _load_plugins() -> None:
 def _run_plugins() -> None:
     # The built-in patterns come first, so that others can add to their backends.
     found = metadata.entry_points(group=_ENTRY_POINTS)
-    for entry in sorted(found, key=lambda entry: (entry.module != "fusion_patterns", entry.name)):
+    for entry in sorted(found, key=lambda entry: (entry.module != _BUILT_IN, entry.name)):
         before = dict(_backends)
         try:
             entry.load()()
@@ -118,3 +125,10 @@ def _run_plugins() -> None:
             _backends.clear()
             _backends.update(before)
             warnings.warn(f"the plugin {entry.name!r} is left out: {error!r}", stacklevel=1)
+        if entry.module != _BUILT_IN:
+            for added in set(_all(_backends)) - set(_all(before)):
+                _plugins[added] = entry.name
+
+
+def _all(backends: Mapping[str, Iterable[SubgraphProperty]]) -> Iterator[str]:
+    return (pattern.name for patterns in backends.values() for pattern in patterns)

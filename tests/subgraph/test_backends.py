@@ -131,3 +131,29 @@ def test_a_broken_plugin_is_named_and_the_rest_works(monkeypatch, failure):
             "ONEDNN_QUANTIZE",
             "WIDE_AND_DEEP_INPUT_FUSE",
         ]
+
+
+def test_a_plugins_pattern_that_fails_on_a_graph_is_named_and_the_rest_fuse(monkeypatch):
+    class Faulty(fb.SubgraphProperty):
+        name = "faulty"
+
+        def create_selector(self):
+            raise KeyError("weight")
+
+    def register():
+        fb.register_property("ONEDNN", Faulty())
+
+    found = list(metadata.entry_points(group="fusion_backend.patterns"))
+    entry = type("Entry", (), {"name": "acme", "module": "acme", "load": lambda _: register})
+    monkeypatch.setattr(metadata, "entry_points", lambda group: [entry(), *found])
+    for name, value in {
+        "_backends": {"NONE": ()},
+        "_plugins": {},
+        "_plugins_loaded": False,
+    }.items():
+        monkeypatch.setattr(registry, name, value)
+    sym = fb.capture(torch.nn.Linear(4, 4).eval(), torch.ones(2, 4))
+    with pytest.warns(UserWarning, match="'faulty' of the plugin 'acme' is left out: KeyError"):
+        assert sym.get_backend_symbol().op_counts() == {"sg_onednn_fully_connected": 1}
+    with pytest.raises(KeyError):
+        sym.get_backend_symbol(strict=True)
