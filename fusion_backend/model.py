@@ -7,7 +7,7 @@ import logging
 import os
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from fusion_backend import config, native
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
-from fusion_backend.errors import FusionError
+from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import dtypes
 from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.locks import LockPerProcess
@@ -151,7 +151,24 @@ class FusedModel:
             outputs = self._run_known(tensors)
         except native.IdError as error:
             raise explain(error) from None
-        return self._run_and_update(tensors) if outputs is None else outputs
+        except native.NotFiniteError:
+            outputs = None
+        if outputs is not None:
+            return outputs
+        with self._blaming_inputs():
+            return self._run_and_update(tensors)
+
+    @contextlib.contextmanager
+    def _blaming_inputs(self) -> Iterator[None]:
+        """For inputs from a file or a request, which torch may refuse with an error of any kind."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, FusionError | MemoryError) or not self._program.torch_ops:
+                raise
+            if "can't allocate memory" in str(error):
+                raise MemoryError(str(error)) from error
+            raise InputError(f"torch refused these inputs: {error}") from error
 
     def _run(self, tensors: Sequence[Any], timings: list[TimedStep] | None = None) -> list[Any]:
         limits = self._interface.limits

@@ -59,6 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="fusion-backend")
     except MemoryError as error:
         complain(f"out of memory: {error}".removesuffix(": "))
-    except (FusionError, OSError) as error:
+    except FusionError as error:
         complain(str(error))
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     raise SystemExit(1)

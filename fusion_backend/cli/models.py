@@ -16,7 +16,7 @@ import fusion_backend as fb
 from fusion_backend import config
 from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.cli.output import progress
-from fusion_backend.errors import CaptureError, FusionError, suggest
+from fusion_backend.errors import CaptureError, suggest
 from fusion_backend.graph import Array, dtypes
 from fusion_backend.subgraph.backends import choose_backends
 
@@ -81,17 +81,6 @@ def capture(
                 source.model, source.args, source.kwargs, output_names=outputs, **options
             )
     return symbol, source
-
-
-@contextlib.contextmanager
-def running(fast: fb.FusedModel) -> Iterator[None]:
-    """An operator of torch may refuse its input with an error of any kind."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, FusionError | MemoryError) or not fast.report().torch_ops:
-            raise
-        raise fb.InputError(f"torch refused these inputs: {error}") from error
 
 
 def _exported(path: str) -> Source:

@@ -9,7 +9,7 @@ import typer
 
 from fusion_backend.calling.results import Squeezed
 from fusion_backend.cli.flags import INPUT_HELP, Model, with_options
-from fusion_backend.cli.models import open_model, running
+from fusion_backend.cli.models import open_model
 from fusion_backend.cli.reading import read_inputs
 from fusion_backend.cli.writing import FORMATS, as_json, check_target
 
@@ -37,8 +37,7 @@ def run(
             raise typer.BadParameter("expected a .npz, .npy or .json file", param_hint="--output")
     fast, _ = open_model(model, options)
     tensors = read_inputs(fast._interface, inputs)
-    with running(fast):
-        results = fast._call_flat(tensors)
+    results = fast._call_flat(tensors)
     outputs = {
         name: np.asarray(results[x.index].squeeze() if type(x) is Squeezed else results[x.index])
         for name, x in fast._interface.output_names.items()

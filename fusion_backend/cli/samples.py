@@ -9,7 +9,7 @@ import typer
 
 from fusion_backend.calling.shapes import Limits
 from fusion_backend.calling.values import as_call, batch_names, made_up
-from fusion_backend.cli.models import Source, running
+from fusion_backend.cli.models import Source
 from fusion_backend.cli.reading import read_inputs
 from fusion_backend.errors import InputError, suggest
 from fusion_backend.graph import Array, dims
@@ -75,7 +75,7 @@ def warm_sample(
 
 def _tried(fast: FusedModel, tensors: Sequence[Array], origin: str) -> Sample:
     args, kwargs = as_call(fast._interface.arguments, tensors)
-    with running(fast):
+    with fast._blaming_inputs():
         fast.warmup(*args, **kwargs)
     named = {spec.name: tensor for spec, tensor in zip(fast.inputs, tensors, strict=True)}
     return Sample(named, origin, args, kwargs)

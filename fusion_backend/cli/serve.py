@@ -8,9 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
+from fusion_backend import config
 from fusion_backend.cli.flags import with_options
 from fusion_backend.errors import FusionError
 from fusion_backend.serving.settings import Address, Settings, read_token, share_cores
+from fusion_backend.subgraph.backends import choose_backends
 
 _EXTRA = {"google", "grpc", "httptools", "orjson", "prometheus_client", "uvicorn", "uvloop"}
 
@@ -72,6 +74,7 @@ def serve(
             f"serving needs {error.name}: pip install 'fusion-backend[serve]'"
         ) from None
 
+    choose_backends(config.resolve(options))  # or the first file would be blamed for a wrong name
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("fusion_backend.serving").setLevel(logging.INFO)
     settings = Settings(

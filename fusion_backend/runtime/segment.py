@@ -75,7 +75,7 @@ class Segment:
             if self._machine.check_shapes:
                 self._machine.check_shapes(sizes)
         except Inconsistent as error:
-            raise InputError(f"the saved graph cannot run at the sizes {sizes}: {error}") from None
+            raise self._refusal("the saved graph", tensors, error) from None
         builder = PlanBuilder(self._machine, self._schedule, sizes)
         for node, tensor in zip(self.inputs, tensors, strict=True):
             view = builder.add_input(node, dtype_name(tensor).replace("uint16", "bfloat16"))
@@ -96,12 +96,15 @@ class Segment:
                 for node, shape in zip(unit.outputs, shapes, strict=True):
                     builder.bind(node, builder.allocate(node.dtype, shape))
             except ShapeError as error:
-                shown = ", ".join(
-                    f"{n.name} {list(x.shape)}" for n, x in zip(self.inputs, tensors, strict=True)
-                )
-                where = unit.lead.module_path or unit.lead.name
-                raise InputError(f"{where} cannot run on the shapes of {shown}: {error}") from None
+                raise self._refusal(
+                    unit.lead.module_path or unit.lead.name, tensors, error
+                ) from None
         return builder.finish()
+
+    def _refusal(self, what: str, tensors: Sequence[Any], cause: Exception) -> InputError:
+        given = zip(self.inputs, tensors, strict=True)
+        shapes = ", ".join(f"{node.name} {list(x.shape)}" for node, x in given)
+        return InputError(f"{what} cannot run on the shapes of {shapes}: {cause}")
 
 
 def _raw(tensor: Any) -> Any:

@@ -48,7 +48,7 @@ class Batcher:
         self, model: Model, settings: Settings, counters: Counters, executor: Executor
     ) -> None:
         self.model, self.counters = model, counters
-        self._settings, self._executor = settings, executor
+        self._max_batch, self._executor = min(settings.max_batch, model.most_rows), executor
         self._max_queue, self._max_memory = settings.max_queue, settings.max_memory
         self._batches = model.why_unbatched is None
         self._forms: dict[Hashable, _Form] = {}
@@ -94,7 +94,7 @@ class Batcher:
 
     def _gather(self, seen: int) -> None:
         """Let the loop read the requests that have already arrived. That takes no waiting."""
-        if seen < len(self._waiting) < min(self._settings.max_batch, self._max_queue):
+        if seen < len(self._waiting) < min(self._max_batch, self._max_queue):
             asyncio.get_running_loop().call_soon(self._gather, len(self._waiting))
         else:
             self._advance()
@@ -122,7 +122,7 @@ class Batcher:
             if not batch or (
                 form.can_share
                 and form.kind == batch[0][1].kind
-                and rows + form.rows <= self._settings.max_batch
+                and rows + form.rows <= self._max_batch
                 and peak + form.peak_bytes <= self._max_memory
             ):
                 batch.append(call)

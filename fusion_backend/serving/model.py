@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from time import monotonic
@@ -29,6 +30,7 @@ class Model:
     # Raises InputError for shapes that the model does not take. Gives its largest tensor's bytes.
     check: Callable[[list[Array]], int] = lambda tensors: 0
     why_unbatched: str | None = "nothing is known of its rows"
+    most_rows: int = sys.maxsize  # that the model takes in one call
     labels: Mapping[str, str] = field(default_factory=dict)  # for the metrics
 
     @property
@@ -53,11 +55,9 @@ def load(snapshot: Snapshot, settings: Settings, options: Mapping[str, Any]) -> 
         "batching": "off" if model.why_unbatched or settings.max_batch == 1 else "on",
     }
     try:
-        _warm(fused, 1 if model.why_unbatched else settings.max_batch)
-    except Exception as error:
-        # An operator of torch may refuse made-up values with an error of any kind.
-        if not (isinstance(error, InputError) or fused.report().torch_ops):
-            raise
+        with fused._blaming_inputs():
+            _warm(fused, 1 if model.why_unbatched else min(settings.max_batch, model.most_rows))
+    except InputError as error:
         log.warning("model %r starts cold, as it refuses made-up inputs: %s", name, error)
     return replace(model, labels=labels)
 
@@ -87,7 +87,9 @@ def adapt(fused: FusedModel, has_independent_rows: bool = False) -> Model:
         why_unbatched: str | None = "a call changes its state or its inputs"
     else:
         why_unbatched = None if has_independent_rows else why_rows_interact(graph)
-    return Model(run, Signature(fused.inputs, fused.outputs), check, why_unbatched)
+    highest = (interface.limits.ranges[name].highest for name in batch_names(interface.limits))
+    most_rows = min(filter(None, highest), default=sys.maxsize)
+    return Model(run, Signature(fused.inputs, fused.outputs), check, why_unbatched, most_rows)
 
 
 def _names_in(shape: Shape) -> set[str]:

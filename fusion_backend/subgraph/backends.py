@@ -7,6 +7,7 @@ import warnings
 from fusion_backend.config import Options
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
+from fusion_backend.graph.consistency import every_node
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.simplify import fold_amp_casts
 from fusion_backend.report import Declined, fused_nodes
@@ -26,11 +27,8 @@ def run_backends(graph: Graph, options: Options) -> tuple[Graph, list[str], list
     """The fused graph, the names of the backends that made it, and what they declined."""
     backends = choose_backends(options)
     disabled = {name.lower() for name in options.disable_patterns}
+    warn_of_unknown_patterns(graph, options)
     graph = roll_back(graph, options)
-    known = {name.lower() for name in pattern_names()}
-    for name in sorted(disabled - known):
-        source = options.sources["disable_patterns"]
-        _logger.warning("%s: %r names no pattern. %s", source, name, suggest(name, known))
 
     earlier = {node.name for node in graph.nodes}
     declined: list[Declined] = []
@@ -61,6 +59,17 @@ def _partition(
         message = f"the pattern {pattern.name!r} of the plugin {plugin!r} is left out: {error!r}"
         warnings.warn(message, stacklevel=1)
         return graph, []
+
+
+def warn_of_unknown_patterns(graph: Graph, options: Options) -> None:
+    """A misspelt name would leave its pattern on without a word. A file may have an absent one."""
+    if not options.disable_patterns:
+        return
+    made = (node._fusion.pattern for node in every_node(graph) if node._fusion)
+    known = {name.lower() for name in (*pattern_names(), *made)}
+    for name in sorted({name.lower() for name in options.disable_patterns} - known):
+        source = options.sources["disable_patterns"]
+        _logger.warning("%s: %r names no pattern. %s", source, name, suggest(name, known))
 
 
 def roll_back(graph: Graph, options: Options) -> Graph:

@@ -146,7 +146,9 @@ def test_impossible_scale_or_zero_point(saved, bad, attrs, cause):
 def test_graph_that_is_wrong_at_other_sizes_alone_is_refused_at_those(saved, bad):
     loaded = fb.load(forge(saved, bad, size("16 if d0 < 5 else 4000")))
     assert loaded(columns(4)).hidden.shape == (4, 16)
-    with pytest.raises(fb.InputError, match=r"saved graph.*softmax_0.*not \[5, 4000\]"):
+    with pytest.raises(
+        fb.InputError, match=r"saved graph cannot run on the shapes of .*softmax_0.*not \[5, 4000\]"
+    ):
         loaded(columns(5))
 
 

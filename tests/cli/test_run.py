@@ -156,7 +156,7 @@ def test_a_bad_file_gets_its_cause_and_the_output_stays(run, saved, message):
     ("arguments", "status", "message"),
     [
         ("in.json in.json", 1, "input 'ids' is given twice"),
-        ("absent.json", 1, "No such file or directory: 'absent.json'"),
+        ("absent.json", 1, "error: absent.json: No such file or directory"),
         ("in.json -o out.npy", 1, "there are 2: use .npz"),
         ("in.json -o out.csv", 2, "expected a .npz, .npy or .json file"),
         ("in.json -o in.json", 2, "is also read"),
@@ -166,6 +166,16 @@ def test_a_mistake_in_the_files(run, saved, arguments, status, message):
     Path("in.json").write_text(PLAIN)
     code, _, err = run("run", saved("ranker"), *arguments.split())
     assert (code, message in err) == (status, True), err
+
+
+def test_a_misspelt_pattern_is_not_taken_for_a_rollback(saved, caplog):
+    fb.load(saved("ranker"), disable_patterns=["fully_conected"])
+    assert "names no pattern. Did you mean fully_connected?" in caplog.text
+
+
+def test_the_server_blames_no_file_for_a_wrong_backend(run, saved):
+    code, _, err = run("serve", saved("ranker"), "--port", 0, "--backend", "ONEDN")
+    assert (code, err.startswith("error: backend=ONEDN names no backend")) == (1, True), err
 
 
 def test_a_damaged_model_and_an_input_that_torch_refuses(run, saved):

@@ -52,6 +52,32 @@ def test_a_bad_id_fails_its_own_request_alone(census):
     np.testing.assert_allclose([first_output(x.json)[0] for x in replies], expected, atol=1e-6)
 
 
+def test_a_nan_in_int8_is_answered_and_harms_no_neighbour():
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh()), torch.randn(3, 32)
+    fast = fb.optimize(model, x, precision="int8", calib_data=[x])
+    expected = fast(x.numpy())  # which also makes the plan that the batch then finds
+    x[1, 0] = torch.nan
+    routes = Routes(adapt(fast))
+    replies = routes.together([request(input=row[None]) for row in x.numpy()])
+    first, odd, last = (np.asarray(reply.json["outputs"][0]["data"], "f") for reply in replies)
+    assert np.isnan(odd).all()
+    np.testing.assert_allclose([first, last], expected[::2], atol=1e-5)
+    assert routes.metric(CALLS) == 1
+
+
+def test_what_torch_refuses_is_the_clients_fault():
+    routes = Routes(adapt(fb.optimize(lambda x: torch.linalg.cholesky(x), torch.eye(2))))
+    reply = routes(request(x=-np.eye(2, dtype=np.float32)))
+    assert (reply.status, "not positive-definite" in reply.json["error"]) == (400, True)
+
+
+def test_a_batch_is_no_larger_than_the_model_takes():
+    limit = [{0: torch.export.Dim("batch", max=4)}]
+    routes = Routes(adapt(fb.optimize(lambda x: -x, torch.ones(3, 2), dynamic_shapes=limit)))
+    assert {reply.status for reply in routes.together([ones(1, 2)] * 10)} == {200}
+    assert routes.metric(CALLS) == 3
+
+
 def test_two_wrong_requests_do_not_add_up_to_a_right_batch():
     routes = Routes(adapt(fb.optimize(lambda a, b: torch.cat([a, b], 1), (torch.ones(3, 2),) * 2)))
     one, two = np.ones((1, 2), np.float32), np.ones((2, 2), np.float32)
