@@ -83,6 +83,23 @@ def test_files_change_and_a_worker_dies(path, census_files, answers):
             assert len(sealed_copies(process)) == 2
 
 
+@pytest.mark.slow
+def test_each_precision_is_served_and_a_model_goes_with_its_file(path):
+    rows, expected = torch.from_numpy(ROWS), {}
+    for precision, data in (("bfloat16", None), ("int8", [rows])):
+        fast = fb.optimize(census_model(), rows, precision=precision, calib_data=data)
+        fast.save(path.with_stem(precision))
+        expected[precision] = fast(ROWS)
+    with Server(path.parent) as server:
+        path.unlink()
+        for name, answer in expected.items():
+            np.testing.assert_allclose(server.infer(name, x=ROWS), answer, atol=1e-6)
+            labels = server.metric("model_info", model=name).labels
+            assert (labels["precision"], labels["batching"]) == (name, "on")
+        wait_until(lambda: server.fetch("/v2/models/m")[0] == 404)
+        wait_until(lambda: len(sealed_copies(server.workers[0])) == 2)
+
+
 def sealed_copies(process):
     """The inodes of the models' files that a process holds open or mapped."""
     folder = f"/proc/{process.pid}"
