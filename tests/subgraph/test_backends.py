@@ -143,6 +143,7 @@ def test_a_plugins_pattern_that_fails_on_a_graph_is_named_and_the_rest_fuse(monk
     def register():
         fb.register_property("ONEDNN", Faulty())
 
+    sym = fb.capture(torch.nn.Linear(4, 4).eval(), torch.ones(2, 4))
     found = list(metadata.entry_points(group="fusion_backend.patterns"))
     entry = type("Entry", (), {"name": "acme", "module": "acme", "load": lambda _: register})
     monkeypatch.setattr(metadata, "entry_points", lambda group: [entry(), *found])
@@ -152,7 +153,6 @@ def test_a_plugins_pattern_that_fails_on_a_graph_is_named_and_the_rest_fuse(monk
         "_plugins_loaded": False,
     }.items():
         monkeypatch.setattr(registry, name, value)
-    sym = fb.capture(torch.nn.Linear(4, 4).eval(), torch.ones(2, 4))
     with pytest.warns(UserWarning, match="'faulty' of the plugin 'acme' is left out: KeyError"):
         assert sym.get_backend_symbol().op_counts() == {"sg_onednn_fully_connected": 1}
     with pytest.raises(KeyError):
