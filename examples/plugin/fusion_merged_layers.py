@@ -50,8 +50,7 @@ class _Pair(SubgraphSelector):
             return False
         weights = (*first.inputs[1:], *node.inputs[1:])
         require(all(x.is_constant for x in weights), "a weight is computed at run time")
-        is_private = len(self.graph.readers(first)) == 1 and not self.graph.is_output(first)
-        require(is_private, f"the result of {first.name} is needed elsewhere")
+        require(self.graph.is_private(first), f"the result of {first.name} is needed elsewhere")
         inner, outer = first.input("weight").value, node.input("weight").value
         merged_size = outer.shape[0] * inner.shape[1]
         require(merged_size < inner.size + outer.size, "one layer would be more work than the two")

@@ -3,7 +3,6 @@
 import ast
 import functools
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
@@ -42,7 +41,6 @@ _SYNTAX = (
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare),
     *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
 )
-_NAME = re.compile(r"\b[A-Za-z_]\w*")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,10 +82,6 @@ class Dim:
         if self.text in sizes:
             return sizes[self.text]
         return eval(_compile(self.text), {"__builtins__": _FUNCTIONS}, sizes)
-
-    def spell(self, names: Mapping[str, str]) -> str:
-        """The text, with other words for the names."""
-        return _NAME.sub(lambda name: names.get(name[0], name[0]), self.text)
 
 
 Size: TypeAlias = int | Dim

@@ -50,6 +50,14 @@ class Graph:
     def is_output(self, node: Node) -> bool:
         return node in self._output_set
 
+    def is_private(self, node: Node) -> bool:
+        """Whether the value has one reader and is no output, and so may vanish with that reader."""
+        return len(self.readers(node)) == 1 and not self.is_output(node)
+
+    def stays_inside(self, node: Node, members: set[Node]) -> bool:
+        """Whether nothing but `members` needs the value."""
+        return not self.is_output(node) and members.issuperset(self.readers(node))
+
     def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node | None]) -> "Graph":
         """A graph with `rule(node, its new inputs)` for each node. None keeps the node."""
         return Graph(self._inputs, self.replay(self._inputs, rule))

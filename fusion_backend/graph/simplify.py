@@ -66,16 +66,12 @@ def find_layers(graph: Graph) -> Graph:
             return node.replace(op="linear", inputs=(inputs[0], transpose(inputs[1])))
         for side in (0, 1) if node.op == "add" else ():
             product, bias, layer = node.inputs[side], node.inputs[1 - side], inputs[side]
-            is_bare = (product.op, layer.op) == ("matmul", "linear") and _is_private(graph, product)
+            is_bare = (product.op, layer.op) == ("matmul", "linear") and graph.is_private(product)
             if is_bare and is_known(bias, 1) and bias.shape == layer.shape[-1:]:
                 return layer.replace(inputs=(*layer.inputs, inputs[1 - side]))
         return None
 
     return graph.rewrite(rewrite)
-
-
-def _is_private(graph: Graph, node: Node) -> bool:
-    return len(graph.readers(node)) == 1 and not graph.is_output(node)
 
 
 def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:
@@ -124,7 +120,7 @@ def unflatten_layers(graph: Graph) -> Graph:
         if node.op != "reshape" or (layer := inputs[0]).op != "linear":
             return None
         rows = layer.input("input")
-        if rows.op != "reshape" or not _is_private(graph, node.inputs[0]):
+        if rows.op != "reshape" or not graph.is_private(node.inputs[0]):
             return None
         if len(rows.shape) != 2 or len(node.shape) < 3 or node.shape[-1] != layer.shape[-1]:
             return None

@@ -6,7 +6,7 @@ kernels/    written once over simd.h, and compiled once for each instruction set
 python/     the bindings, and the executor, which handles Python's objects
 """
 
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from fusion_backend.native._openmp import share_torchs_openmp
 
@@ -19,9 +19,7 @@ guard_fork()  # noqa: F405
 
 if not TYPE_CHECKING:
     # The stub declares these for type checkers; annotations need them at run time too.
-    Operand: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
     Instruction: TypeAlias = tuple[str, str, tuple[int, ...], tuple[float | int, ...]]
     Term: TypeAlias = tuple[object, ...]
     Quantization: TypeAlias = tuple[float, int]
     Int8Layer: TypeAlias = tuple[object, ...]
-    Reduction: TypeAlias = Literal["sum", "mean", "max"]

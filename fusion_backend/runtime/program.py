@@ -89,7 +89,7 @@ class Program:
                 node
                 for unit in members
                 for node in unit.outputs
-                if graph.is_output(node) or not inside.issuperset(graph.readers(node))
+                if not graph.stays_inside(node, inside)
             ]
             yield Segment(Schedule(members, inputs, outputs), machine, is_whole_graph=False)
 

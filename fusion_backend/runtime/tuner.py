@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from fusion_backend import native
 from fusion_backend.onednn import Library
+from fusion_backend.progress import progress_bar
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -41,13 +42,7 @@ class Tuner:
     @contextlib.contextmanager
     def showing_progress(self, layers: int) -> Iterator[None]:
         """For the making of one plan. The bar appears only if something has to be measured."""
-        from rich.console import Console  # a process that only loads and answers does not wait
-        from rich.progress import Progress
-
-        console = Console(stderr=True)
-        self._progress = Progress(
-            console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-        )
+        self._progress = progress_bar()
         self._progress.add_task("Tuning kernels", total=layers)
         spent = self._spent
         try:

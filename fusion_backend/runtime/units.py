@@ -92,5 +92,5 @@ def _is_residual(node: Node, root: Node) -> bool:
 def _unit(graph: Graph, lead: Node, nodes: Sequence[Node]) -> Unit:
     inside = set(nodes)
     reads = dict.fromkeys(source for node in nodes for source in node.inputs)
-    outputs = (n for n in nodes if graph.is_output(n) or not inside.issuperset(graph.readers(n)))
+    outputs = (n for n in nodes if not graph.stays_inside(n, inside))
     return Unit(lead, tuple(nodes), tuple(n for n in reads if n not in inside), tuple(outputs))

@@ -16,7 +16,7 @@ class SubgraphSelector(ABC):
     refused is offered again along each other edge that joins it to the match.
     """
 
-    graph: Graph  # set before `select`; it answers `readers(node)` and `is_output(node)`
+    graph: Graph  # set before `select`; it knows who reads each node
 
     _reasons: dict[Node, str]
 

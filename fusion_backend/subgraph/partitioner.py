@@ -92,11 +92,7 @@ class _Partitioner:
         inside = set(nodes)
         reads = dict.fromkeys(source for node in nodes for source in node.inputs)
         inputs = tuple(node for node in reads if node not in inside and not node.is_constant)
-        outputs = tuple(
-            node
-            for node in nodes
-            if self._graph.is_output(node) or not inside.issuperset(self._graph.readers(node))
-        )
+        outputs = tuple(node for node in nodes if not self._graph.stays_inside(node, inside))
         for node in (*inputs, *outputs):
             require(node.dtype != dtypes.TUPLE, f"it would part {node.name} from its results")
 

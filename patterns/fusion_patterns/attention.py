@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fusion_backend.plugin import FusedOp, Graph, Node, apply, constant, permute, require, reshape
-from fusion_patterns.matching import Match, Rooted, either_order, is_private, scalar, with_scalar
+from fusion_patterns.matching import Match, Rooted, either_order, scalar, with_scalar
 
 _MAX_STEPS = 8  # between the product and the softmax
 
@@ -105,7 +105,7 @@ class Attention(Rooted):
 
 
 def _unscaled(graph: Graph, operand: Node) -> tuple[Node, float]:
-    return (is_private(graph, operand) and with_scalar(operand, "mul")) or (operand, 1.0)
+    return (graph.is_private(operand) and with_scalar(operand, "mul")) or (operand, 1.0)
 
 
 def _regroups(node: Node) -> bool:

@@ -3,7 +3,7 @@
 from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
 from fusion_patterns.attention import Attention
 from fusion_patterns.layers import Convolution, FullyConnected
-from fusion_patterns.matching import is_private, why_needed
+from fusion_patterns.matching import why_needed
 
 _LAYERS = (FullyConnected.op, Convolution.op, Attention.op)
 
@@ -23,7 +23,7 @@ class _CastSelector(SubgraphSelector):
     def select(self, node: Node) -> bool:
         if node.op != "amp_cast" or node.dtype != "float32" or node.inputs[0].op not in _LAYERS:
             return False
-        require(is_private(self.graph, node.inputs[0]), why_needed(self.graph, node.inputs[0]))
+        require(self.graph.is_private(node.inputs[0]), why_needed(self.graph, node.inputs[0]))
         return True
 
     def select_input(self, node: Node, producer: Node) -> bool:

@@ -15,7 +15,7 @@ from fusion_backend.plugin import (
     require,
 )
 from fusion_patterns.activations import name_activations
-from fusion_patterns.matching import require_float, stays_inside, why_needed
+from fusion_patterns.matching import require_float, why_needed
 
 _MAX_LENGTH = 32
 
@@ -75,7 +75,7 @@ class _ChainSelector(SubgraphSelector):
         start = nodes.index(self._anchor)
         for end in range(len(nodes) - 1, start, -1):
             kept = set(nodes[: end + 1])
-            is_closed = all(stays_inside(self.graph, node, kept) for node in nodes[start:end])
+            is_closed = all(self.graph.stays_inside(node, kept) for node in nodes[start:end])
             if is_closed and nodes[end].dtype == self._anchor.dtype:
                 break
         else:

@@ -4,7 +4,7 @@ At run time the producers write straight into the result, where their kernels ca
 """
 
 from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
-from fusion_patterns.matching import is_private, why_needed
+from fusion_patterns.matching import why_needed
 
 
 class Concat(SubgraphProperty):
@@ -38,5 +38,5 @@ class _ConcatSelector(SubgraphSelector):
         if not inner.op == outer.op == "concat":
             return False
         require(inner.attrs == outer.attrs, "the two concats are on different axes")
-        require(is_private(self.graph, inner), why_needed(self.graph, inner))
+        require(self.graph.is_private(inner), why_needed(self.graph, inner))
         return True

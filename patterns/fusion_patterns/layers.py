@@ -3,7 +3,7 @@
 from fusion_backend.plugin import Graph, Node, require
 from fusion_patterns.chain import PostOpChain
 from fusion_patterns.folding import added_bias, channel_axis, fold_into_layer
-from fusion_patterns.matching import is_private, why_needed
+from fusion_patterns.matching import why_needed
 
 
 class _WeightedLayer(PostOpChain):
@@ -25,7 +25,7 @@ class _WeightedLayer(PostOpChain):
         )
         require(all(x.is_constant for x in consumer.inputs[1:]), "its statistics are not constant")
         for value in (anchor, source):
-            require(is_private(graph, value), why_needed(graph, value))
+            require(graph.is_private(value), why_needed(graph, value))
         return True
 
     def fold(self, subgraph: Graph) -> Graph:
@@ -55,7 +55,7 @@ class Convolution(_WeightedLayer):
         require(before[:2] == after[:2] == (0, 0), "it pads the batch or the channels")
         is_fixed = all(isinstance(amount, int) and amount >= 0 for amount in before + after)
         require(is_fixed, "it crops, or its amount depends on a free size")
-        require(is_private(graph, producer), why_needed(graph, producer))
+        require(graph.is_private(producer), why_needed(graph, producer))
         return True
 
     def fold(self, subgraph: Graph) -> Graph:

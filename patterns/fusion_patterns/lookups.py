@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
-from fusion_patterns.matching import FLOATS, require_float, scalar, stays_inside
+from fusion_patterns.matching import FLOATS, require_float, scalar
 
 LOOKUPS = ("embedding", "embedding_bag")
 _JOINS = ("concat", "stack")
@@ -113,7 +113,7 @@ class _LookupSelector(SubgraphSelector):
         """A column that something else reads too is cut outside, where that costs nothing."""
         kept = set(nodes)
         for node in reversed(nodes):
-            if node not in self._holders and not stays_inside(self.graph, node, kept):
+            if node not in self._holders and not self.graph.stays_inside(node, kept):
                 kept.remove(node)
         require(len(kept) > 1, "no slice, cast, sum or concat is around the lookup")
         return [node for node in nodes if node in kept]

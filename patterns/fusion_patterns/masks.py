@@ -16,7 +16,7 @@ from fusion_backend.plugin import (
     apply,
 )
 from fusion_patterns.attention import Attention
-from fusion_patterns.matching import either_order, scalar, stays_inside, without_expand
+from fusion_patterns.matching import either_order, scalar, without_expand
 
 
 class AttentionMask(SubgraphProperty):
@@ -40,7 +40,7 @@ class _MaskSelector(SubgraphSelector):
         if not _builds_masks(node) or node not in masks:
             return False
         self._mask = node
-        return any(_builds_masks(x) and stays_inside(self.graph, x, {node}) for x in node.inputs)
+        return any(_builds_masks(x) and self.graph.stays_inside(x, {node}) for x in node.inputs)
 
     def select_input(self, node: Node, producer: Node) -> bool:
         return _builds_masks(producer)
@@ -48,7 +48,7 @@ class _MaskSelector(SubgraphSelector):
     def filter(self, nodes: Sequence[Node]) -> Sequence[Node]:
         kept = {self._mask}
         for node in reversed(nodes):
-            if stays_inside(self.graph, node, kept):
+            if self.graph.stays_inside(node, kept):
                 kept.add(node)
         return [node for node in nodes if node in kept]
 

@@ -60,15 +60,6 @@ def require_float(node: Node) -> None:
     require(node.dtype in FLOATS, f"it computes in {node.dtype}, not float32 or a 16-bit float")
 
 
-def stays_inside(graph: Graph, node: Node, members: set[Node]) -> bool:
-    return not graph.is_output(node) and members.issuperset(graph.readers(node))
-
-
-def is_private(graph: Graph, node: Node) -> bool:
-    """Whether the value has one reader, and so may vanish with it."""
-    return len(graph.readers(node)) == 1 and not graph.is_output(node)
-
-
 def why_needed(graph: Graph, node: Node) -> str:
     """Why a value cannot vanish inside a fused node."""
     if graph.is_output(node):
@@ -118,7 +109,7 @@ class _RootedSelector(SubgraphSelector):
         self._members = set(inner)
         for member in inner[:-1]:
             # An expand costs nothing, so others may go on reading it as a second result.
-            is_kept = member.op == "expand" or stays_inside(self.graph, member, self._members)
+            is_kept = member.op == "expand" or self.graph.stays_inside(member, self._members)
             require(is_kept, why_needed(self.graph, member))
         return True
 

@@ -12,7 +12,6 @@ from fusion_patterns.matching import (
     Match,
     Rooted,
     either_order,
-    is_private,
     squared,
     with_scalar,
     without_expand,
@@ -45,9 +44,9 @@ class EmbeddingLayerNorm(Rooted):
         operands, lookups, pending = [*root.inputs[1:]], 0, [root.input("input")]
         while pending:
             node = pending.pop()
-            if node.op == "add" and is_private(graph, node):
+            if node.op == "add" and graph.is_private(node):
                 pending += node.inputs
-            elif node.op in LOOKUPS and is_private(graph, node):
+            elif node.op in LOOKUPS and graph.is_private(node):
                 operands, lookups = [*operands, *node.inputs], lookups + 1
             else:
                 operands.append(node)
@@ -94,7 +93,7 @@ def _with_vector(node: Node, op: str) -> tuple[Node, Node | None]:
 
 def _continues(graph: Graph, node: Node, op: str) -> bool:
     """Whether the match goes on: the node's one reader applies a vector to it."""
-    return is_private(graph, node) and _with_vector(graph.readers(node)[0], op)[1] is not None
+    return graph.is_private(node) and _with_vector(graph.readers(node)[0], op)[1] is not None
 
 
 class RmsNorm(Rooted):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
-from fusion_patterns.matching import is_private, why_needed
+from fusion_patterns.matching import why_needed
 
 _POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 
@@ -44,7 +44,7 @@ class _ReaderSelector(SubgraphSelector):
         return node.op in self._ops and self._joins(producer)
 
     def _joins(self, node: Node) -> bool:
-        return node.op == "dequantize" and is_private(self.graph, node)
+        return node.op == "dequantize" and self.graph.is_private(node)
 
 
 class FoldedQuantize(SubgraphProperty):
@@ -65,7 +65,7 @@ class _WriterSelector(SubgraphSelector):
     def select(self, node: Node) -> bool:
         if node.op != "quantize" or _writer(node.inputs[0]).subgraph is None:
             return False
-        require(is_private(self.graph, node.inputs[0]), why_needed(self.graph, node.inputs[0]))
+        require(self.graph.is_private(node.inputs[0]), why_needed(self.graph, node.inputs[0]))
         return True
 
     def select_input(self, node: Node, producer: Node) -> bool:
@@ -73,7 +73,7 @@ class _WriterSelector(SubgraphSelector):
 
     def select_output(self, node: Node, consumer: Node) -> bool:
         """A node with several results brings them all."""
-        is_step = consumer.op == "quantize" and is_private(self.graph, node)
+        is_step = consumer.op == "quantize" and self.graph.is_private(node)
         return is_step or consumer.op == "getitem"
 
 

@@ -65,7 +65,8 @@ def _linear(builder: PlanBuilder, unit: Unit) -> None:
     source = builder.reshape(source.permute(order), (layer.rows, depth))
     if source.dtype != "float32" and depth:
         threads = threads_for(builder, work_of(layer.rows, depth, layer.channels))
-        operation = functools.partial(sixteen_bit.inner_product, builder, layer, source, threads)
+        weights = library_of(builder).any_layout((layer.channels, depth), source.dtype)
+        operation = functools.partial(_inner_product, builder, layer, source, weights, threads)
         if sixteen_bit.try_emit(builder, layer, operation):
             return
     product = _Product(layer, convert(builder, source, "float32"))
@@ -87,26 +88,19 @@ class _Product:
         self.layer, self.source, self.weight = layer, source, layer.node.input("weight")
 
     def has_fast_inner_product(self, builder: PlanBuilder) -> bool:
-        return first_fast(self._inner_products(builder, builder.machine.threads, ())) is not None
+        operation = self._operation(builder, builder.machine.threads)
+        return first_fast(operation.implementations(())) is not None
 
     def emit_own(self, builder: PlanBuilder, threads: int) -> None:
         source = self.source if self.source.strides[1] == 1 else builder.dense(self.source)
         emit_fully_connected(builder, self.layer, source, self._panels(builder), threads)
 
     def emit_inner_product(self, builder: PlanBuilder, threads: int) -> None:
-        def operands(chosen: Implementation) -> dict[int, View]:
-            if self.weight.is_constant:
-                weights = packed(builder, self.weight, self._weights_layout(builder))
-            else:
-                weights = builder.dense(builder.view(self.weight))
-            found: dict[int, View] = {Arg.SRC: builder.dense(self.source), Arg.WEIGHTS: weights}
-            return found | ({Arg.BIAS: bias} if (bias := bias_of(builder, self.layer)) else {})
+        emit_operation(builder, self.layer, self._operation(builder, threads))
 
-        def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
-            return self._inner_products(builder, threads, post_ops)
-
-        operation = Operation("inner_product", implementations, operands, as_matrix=True)
-        emit_operation(builder, self.layer, operation)
+    def _operation(self, builder: PlanBuilder, threads: int) -> Operation:
+        weights = self._weights_layout(builder)
+        return _inner_product(builder, self.layer, self.source, weights, threads, "float32")
 
     def _panels(self, builder: PlanBuilder) -> View:
         if self.source.shape[1] == 0:
@@ -123,18 +117,32 @@ class _Product:
             return library_of(builder).strided(shape)
         return builder.machine.shared(("pinned", shape), lambda: _pin(builder, self.weight))
 
-    def _inner_products(
-        self, builder: PlanBuilder, threads: int, post_ops: Sequence[PostOp]
-    ) -> Iterator[Implementation]:
-        library, layer = library_of(builder), self.layer
+
+def _inner_product(
+    builder: PlanBuilder, layer: Layer, source: View, weights: Layout, threads: int, writes: str
+) -> Operation:
+    library, weight = library_of(builder), layer.node.input("weight")
+
+    def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
         return library.inner_product(
-            library.strided(self.source.shape),
-            self._weights_layout(builder),
+            library.strided(source.shape, dtype=source.dtype),
+            weights,
             library.strided((layer.channels,)) if layer.node.optional_input("bias") else None,
-            library.strided((layer.rows, layer.channels)),
+            library.strided((layer.rows, layer.channels), dtype=writes),
             post_ops,
             threads=threads,
         )
+
+    def operands(chosen: Implementation) -> dict[int, View]:
+        if weight.is_constant:
+            matrix = packed(builder, weight, chosen.layout(Arg.WEIGHTS))
+        else:
+            matrix = builder.dense(builder.view(weight))
+        found: dict[int, View] = {Arg.SRC: builder.dense(source), Arg.WEIGHTS: matrix}
+        return found | ({Arg.BIAS: bias} if (bias := bias_of(builder, layer)) else {})
+
+    name = "inner_product" if source.dtype == "float32" else f"{source.dtype} inner_product"
+    return Operation(name, implementations, operands, as_matrix=True)
 
 
 def _pin(builder: PlanBuilder, weight: Node) -> Layout:
