@@ -54,7 +54,8 @@ def _width(layer: Node) -> int:
 
 def _one_layer(family: list[Node], source: Node) -> Node:
     first, width = family[0], sum(map(_width, family))
-    weight = derived(_stacked, *(x.inputs[1] for x in family), shape=(width, source.shape[-1]))
+    weights = [x.inputs[1] for x in family]
+    weight = derived(_stacked, *weights, shape=(width, weights[0].shape[1]))
     weight = weight.replace(attrs={"note": f"{len(family)} sibling layers merged"})
     inputs = [source, weight]
     # The bias, which a layer may lack, and before it an int8 layer's scales.
