@@ -18,7 +18,7 @@ from fusion_backend.quantization.settings import Settings
 @dataclass(frozen=True)
 class Batch:
     name: str
-    tensors: list[Any]  # the graph's inputs, the state included
+    tensors: list[Any]
     sizes: dict[str, int]
 
 
@@ -69,7 +69,7 @@ class Batches:
                 # A mask may hold -inf. If that reaches a layer, calibration finds it there.
                 if not (values < np.inf).all():
                     raise InputError(f"{name}: input {spec.name!r} holds NaN or inf")
-        return Batch(name, [*tensors, *interface.state], sizes)
+        return Batch(name, tensors, sizes)
 
 
 def _is_iterable(data: Any) -> bool:

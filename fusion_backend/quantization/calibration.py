@@ -1,10 +1,11 @@
 """Running the float graph on calibration data, and watching the values that will be quantized."""
 
-from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
+from fusion_backend.calling.interface import Interface
 from fusion_backend.calling.tensors import is_torch
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Array, Graph, Node
@@ -29,33 +30,46 @@ def with_progress(items: Iterable[_T], description: str, total: int | None = Non
     )
 
 
-def run(program: Program, batch: Batch) -> list[Array]:
+def values_of(
+    graph: Graph,
+    interface: Interface,
+    values: Sequence[Node],
+    batches: Iterable[Batch],
+    machine: Machine,
+) -> Iterator[tuple[Batch, list[Array]]]:
+    """Some values of a model, for each batch. Its state goes from one to the next, as in calls."""
+    first = len(graph.inputs) - len(interface.state)
+    next_state = [
+        graph.outputs[interface.updates[index]] if index in interface.updates else old
+        for index, old in enumerate(graph.inputs[first:], first)
+    ]
+    program = Program(Graph(graph.inputs, [*values, *next_state]), machine, native=True)
+    state = list(interface.state)
+    for batch in batches:
+        outputs = _run(program, batch, state)
+        found, state = outputs[: len(values)], outputs[len(values) :]
+        yield batch, [x.float().numpy() if is_torch(x) else x for x in found]
+
+
+def _run(program: Program, batch: Batch, state: Sequence[Any]) -> list[Any]:
+    tensors = [*batch.tensors, *state]
     try:
-        as_torch = any(map(is_torch, batch.tensors))
-        outputs = program.run(batch.tensors, batch.sizes, as_torch)
+        return program.run(tensors, batch.sizes, any(map(is_torch, tensors)))
     except IdError as error:
         found = explain(error)
         raise type(found)(f"{batch.name}: {found}") from None
     except InputError as error:
         raise type(error)(f"{batch.name}: {error}") from None
-    return [x.float().numpy() if is_torch(x) else x for x in outputs]
 
 
 def observe(
-    graph: Graph,
-    axes: Mapping[Node, int | None],
-    batches: Iterable[Batch],
-    machine: Machine,
+    found: Mapping[Node, Statistics],
+    results: Iterable[tuple[Batch, list[Array]]],
     collector: Collector | None,
-) -> dict[Node, Statistics]:
-    """The statistics of each value of `axes`, along the axis of its channels."""
-    found = {
-        node: Statistics(axis, 1 if axis is None else int(str(node.shape[axis])))
-        for node, axis in axes.items()
-    }
-    program = Program(Graph(graph.inputs, found), machine, native=True)
-    for batch in batches:
-        for node, values in zip(found, run(program, batch), strict=True):
+) -> None:
+    """Add what `values_of` gives for each value to its statistics."""
+    for batch, arrays in results:
+        for node, values in zip(found, arrays, strict=True):
             with np.errstate(invalid="ignore"):
                 found[node].add(values)
             if not np.isfinite([found[node].low, found[node].high]).all():
@@ -64,4 +78,3 @@ def observe(
                 collector.collect(node.name, values)
     if not all(statistics.count for statistics in found.values()):
         raise InputError("the batches of calib_data have no rows")
-    return found

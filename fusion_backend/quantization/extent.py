@@ -25,12 +25,17 @@ class Site:
     node: Node
     layer: Node  # in its body
     source: Node  # the value of the graph that the layer reads
-    addends: frozenset[Node]  # and those that are only added to its result
+    addends: frozenset[Node] = frozenset()  # those that the rest of the body only adds
+    rereads_source: bool = False  # whether the rest of the body reads the source too
 
     @property
     def axis(self) -> int:
         """That of the source's channels."""
         return 1 if self.layer.op == "conv" else len(self.source.shape) - 1
+
+    @property
+    def weight(self) -> Node:
+        return self.layer.input("weight")
 
 
 def parts_of(node: Node) -> tuple[Node, ...]:
@@ -59,19 +64,20 @@ def site_of(node: Node, *, is_dynamic: bool) -> Site:
     require(not source.is_constant, "its input is a constant")
     require(all(np.isfinite(x.value).all() for x in weights), "its weights hold NaN or inf")
     if fusion is None:
-        return Site(node, layer, source, frozenset())
+        return Site(node, layer, source)
 
     body = fusion.body
     is_first = not others and parts_of(node) == body.nodes and source in body.inputs
     require(is_first, f"its layers are part of {fusion.pattern}")
     outer = dict(zip(body.inputs, node.inputs, strict=True))
-    addends = (x for x in body.inputs if _is_only_added(body, x))
-    return Site(node, layer, outer[source], frozenset(outer[x] for x in addends))
+    later = {x: [part for part in body.readers(x) if part is not layer] for x in body.inputs}
+    addends = frozenset(outer[x] for x in body.inputs if _is_only_added(x, later[x]))
+    return Site(node, layer, outer[source], addends, bool(later[source]))
 
 
-def _is_only_added(graph: Graph, value: Node) -> bool:
-    is_added = all(x.op == "add" and x.shape == value.shape for x in graph.readers(value))
-    return is_added and value.dtype == "float32"
+def _is_only_added(value: Node, readers: Collection[Node]) -> bool:
+    is_added = all(x.op == "add" and x.shape == value.shape for x in readers)
+    return bool(readers) and is_added and value.dtype == "float32"
 
 
 def is_mover(node: Node) -> bool:
@@ -83,14 +89,20 @@ def _is_cheap(node: Node) -> bool:
         return False
     if not node.inputs or any(x.is_constant or x.dtype != "float32" for x in node.inputs):
         return False
-    parts = parts_of(node)
     if is_mover(node):
-        return not any(x.is_constant for part in parts for x in part.inputs)
-    first = parts[0]
-    is_sum = first.op == "add" and all(x.shape == first.shape for x in first.inputs)
-    if is_sum and not any(x.is_constant for x in first.inputs):
-        return all(x.kind == "elementwise" for x in parts)
-    return node.op in POOLS and not any(dims_in(node.attrs))
+        return not any(x.is_constant for part in parts_of(node) for x in part.inputs)
+    return _is_sum(node) or (node.op in POOLS and not any(dims_in(node.attrs)))
+
+
+def _is_sum(node: Node) -> bool:
+    """Whether it adds its inputs, and then at most applies functions to that."""
+    first, *rest = parts = parts_of(node)
+    return (
+        first.op == "add"
+        and all(x.shape == first.shape and not x.is_constant for x in first.inputs)
+        and all(part.kind == "elementwise" for part in rest)
+        and all(x.is_constant or x in parts for part in rest for x in part.inputs)
+    )
 
 
 class Extent:
@@ -103,7 +115,12 @@ class Extent:
         cheap = {x for x in graph.nodes if x.name not in kept and _is_cheap(x)}
 
         fed = set(self._sites)  # the values that come from int8 layers alone
-        fed.update(x for x in graph.nodes if x in cheap and fed.issuperset(x.inputs))
+        for node in graph.nodes:
+            if node in cheap and fed.issuperset(node.inputs):
+                fed.add(node)
+        # What else is added may be a mask, and a view of floats costs nothing as it is.
+        cheap = {x for x in cheap if x in fed or not (_is_sum(x) or x.kind == "view")}
+
         taken, leading = set[Node](), set[Node]()  # all their readers take bytes; one needs them
         for value in reversed((*graph.inputs, *graph.nodes)):
             readers = graph.readers(value)
@@ -130,13 +147,22 @@ class Extent:
         return reader in self._sites and self._sites[reader].source is value
 
     def _can_take(self, reader: Node, value: Node) -> bool:
-        is_addend = reader in self._sites and value in self._sites[reader].addends
-        return is_addend or self._multiplies(reader, value)
+        if not (site := self._sites.get(reader)):
+            return False
+        return value in site.addends or (value is site.source and not site.rereads_source)
 
     def reads_bytes(self, reader: Node, value: Node) -> bool:
-        if reader in self.cheap or self._multiplies(reader, value):
-            return True
-        return self._can_take(reader, value) and value in self._addends
+        return self._multiplies(reader, value) or self.passes_on_bytes(reader, value)
+
+    def passes_on_bytes(self, reader: Node, value: Node) -> bool:
+        """Whether it moves, pools or adds the value's bytes, so that every channel counts."""
+        is_addend = reader in self._sites and value in self._sites[reader].addends
+        return reader in self.cheap or (is_addend and value in self._addends)
+
+    def needs_floats_too(self, node: Node) -> bool:
+        """Whether a layer's source, as in `x * layer(x)`, is also read as it was."""
+        site = self._sites.get(node)
+        return bool(site and site.rereads_source and not self.passes_on_bytes(node, site.source))
 
     def groups(self) -> Iterator[list[Node]]:
         """The coded values, grouped by the movers that make them share one scale."""
@@ -152,10 +178,16 @@ class Extent:
             if group:
                 yield group
 
+    def is_read_as_floats(self, value: Node) -> bool:
+        return self._graph.is_output(value) or not all(
+            self.passes_on_bytes(x, value)
+            or (self._multiplies(x, value) and not self.needs_floats_too(x))
+            for x in self._graph.readers(value)
+        )
+
     def is_only_moved(self, value: Node) -> bool:
         """Then its range need not be kept: clipping it clips what it becomes, and no more."""
-        readers = [x for x in self._graph.readers(value) if self.reads_bytes(x, value)]
-        is_read_as_floats = value in self.movers and (
-            self._graph.is_output(value) or len(readers) < len(self._graph.readers(value))
-        )
-        return not is_read_as_floats and all(x in self.movers for x in readers)
+        if value in self.movers and self.is_read_as_floats(value):
+            return False
+        readers = self._graph.readers(value)
+        return all(x in self.movers for x in readers if self.reads_bytes(x, value))

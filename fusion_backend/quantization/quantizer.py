@@ -3,18 +3,21 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from fusion_backend import config
 from fusion_backend.amp.exemptions import all_nodes, excluded_names, id_carriers
 from fusion_backend.decline import Decline, require
 from fusion_backend.errors import FusionError, OptionError, suggest
-from fusion_backend.graph import Array, Node
+from fusion_backend.graph import Array, Node, int8
 from fusion_backend.graph.ops import INT8_OPS, OPS, POOLS, TABLE_READERS
 from fusion_backend.quantization import codes, weights
 from fusion_backend.quantization.batches import Batch, Batches
-from fusion_backend.quantization.calibration import observe, with_progress
+from fusion_backend.quantization.calibration import observe, values_of, with_progress
 from fusion_backend.quantization.extent import Extent, Site, has_layer, parts_of, site_of
 from fusion_backend.quantization.rewriting import Int8Layer, Rewriter
 from fusion_backend.quantization.settings import Settings
@@ -27,6 +30,8 @@ from fusion_backend.symbol import Symbol
 
 _PATTERN = "int8"  # under which the report lists what stays float32
 _KEPT_BATCHES = 4
+# Each use of a shared weight gets steps that suit its input, until those would outweigh the floats.
+_MOST_COPIES = 4
 
 
 def is_quantized(sym: Symbol) -> bool:
@@ -62,7 +67,9 @@ class Quantizer:
         self._kept = {**self._exclusions(), **(reasons or {})}
         self._declined: list[Declined] = []
         self.sites = {x.name: site for x in self._graph.nodes if (site := self._try_site(x))}
-        self._table = functools.cache(weights.quantize_table)
+        self.tables = self._stored_tables() if settings.quantize_embeddings else {}
+        self._uses = Counter(site.weight for site in self.sites.values())
+        self._shared: dict[tuple[Node, bool], tuple[Node, Node, Node | None]] = {}
 
         options = {**options, "tune": False, "strict": False, "fold_budget_mb": 0}
         self.machine = Machine(config.resolve(options))
@@ -75,6 +82,8 @@ class Quantizer:
         watched = {} if calib_data is None else self._observe(calib_data, groups, keeps_batches)
         self._codes = {x: code for g in groups for code in [self._code(g, watched)] for x in g}
         self._layers = {x.node: self._layer(x, watched.get(x.source)) for x in self.sites.values()}
+        if isinstance(settings.calib_mode, str) and not settings.is_dynamic:
+            self._drop_sites_with_no_range(watched)
 
     def symbol(self, reasons: Mapping[str, str] | None = None) -> Symbol:
         """With all in int8 but the nodes that `reasons` names."""
@@ -82,7 +91,8 @@ class Quantizer:
         sites = [site for name, site in self.sites.items() if name not in reasons]
         layers = {site.node: self._layers[site.node] for site in sites}
         extent = self._extent(sites, self._kept.keys() | reasons)
-        graph = Rewriter(extent, self._codes, layers, self._tables).rewrite(self._graph)
+        tables = {node: found for node, found in self.tables.items() if node.name not in reasons}
+        graph = Rewriter(extent, self._codes, layers, tables).rewrite(self._graph)
         returned = (Declined(name, _PATTERN, reason) for name, reason in reasons.items())
         declined = (*self.float_symbol._declined, *self._declined, *returned)
         return dataclasses.replace(self.float_symbol, _graph=graph, _declined=declined)
@@ -98,7 +108,7 @@ class Quantizer:
             inside = [node, *(all_nodes(node.subgraph) if node.subgraph else ())]
             if any(x.name in names or x.op in ops for x in inside):
                 found[node.name] = "it is excluded"
-            elif any(x.name in ids for x in inside) and not _reads_tables(node):
+            elif any(x.name in ids for x in _readers_of_tables(inside) or inside):
                 found[node.name] = "its results become ids"
         return found
 
@@ -111,6 +121,15 @@ class Quantizer:
             self._declined.append(Declined(node.name, _PATTERN, str(reason)))
         return None
 
+    def _drop_sites_with_no_range(self, watched: Mapping[Node, Statistics]) -> None:
+        for name, site in list(self.sites.items()):
+            if not np.any([watched[site.source].low, watched[site.source].high]):
+                self._kept[name] = reason = (
+                    "its input is 0 in all of calib_data, so it has no scale"
+                )
+                self._declined.append(Declined(name, _PATTERN, reason))
+                del self.sites[name]
+
     def _extent(self, sites: Collection[Site], kept: Collection[str]) -> Extent:
         static = () if self._settings.is_dynamic else sites
         return Extent(self._graph, static, kept, is_full=self._settings.quantize_mode == "full")
@@ -118,22 +137,26 @@ class Quantizer:
     def _observe(
         self, data: Any, groups: Collection[list[Node]], keeps_batches: bool
     ) -> dict[Node, Statistics]:
-        axes: dict[Node, int | None] = {}
+        watched: dict[Node, Statistics] = {}
         for value in itertools.chain(*groups):
             if value in self._readers or not self._whole.is_only_moved(value):
-                wanted = {site.axis for site in self._readers.get(value, ())}
-                axes[value] = wanted.pop() if len(wanted) == 1 else None
+                # The weight has the count, where the value's own may be a formula of free sizes.
+                wanted = {(x.axis, x.weight.shape[1]) for x in self._readers.get(value, ())}
+                axis, channels = wanted.pop() if len(wanted) == 1 else (None, 1)
+                assert isinstance(channels, int)
+                watched[value] = Statistics(axis, channels)
 
         def remembered(batch: Batch) -> Batch:
             if keeps_batches and len(self.batches) < _KEPT_BATCHES:
                 self.batches.append(batch)
             return batch
 
-        mode = self._settings.calib_mode
-        batches = Batches(data, self.float_symbol._interface, self._settings)
+        mode, interface = self._settings.calib_mode, self.float_symbol._interface
+        batches = Batches(data, interface, self._settings)
         shown = with_progress(map(remembered, batches), "Calibrating", batches.count)
-        collector = None if isinstance(mode, str) else mode
-        return observe(self._graph, axes, shown, self.machine, collector)
+        results = values_of(self._graph, interface, list(watched), shown, self.machine)
+        observe(watched, results, None if isinstance(mode, str) else mode)
+        return watched
 
     def _code(self, group: list[Node], watched: Mapping[Node, Statistics]) -> codes.Code:
         values = {value: watched[value] for value in group if value in watched}
@@ -147,15 +170,19 @@ class Quantizer:
         is_ours = isinstance(self._settings.calib_mode, str)
         if statistics.axis is None or not keeps_channels or not is_ours:
             return None
+        sites = self._readers[value]
+        if any(self._uses[site.weight] > _MOST_COPIES for site in sites):
+            return None
 
         def noise(factors: Array) -> Array:
             code = codes.calibrated(values, self._settings, factors)
             return code.noise(statistics.sample * factors.astype("float32"))
 
-        sites, extent = self._readers[value], self._whole
-        others = set(self._graph.readers(value)) - {x.node for x in sites if value not in x.addends}
-        is_read_whole = any(extent.reads_bytes(x, value) or value in movers for x in others)
-        matrices = [site.layer.input("weight").value for site in sites]
+        readers, extent = self._graph.readers(value), self._whole
+        is_read_whole = any(extent.passes_on_bytes(x, value) for x in readers) or (
+            value in movers and extent.is_read_as_floats(value)
+        )
+        matrices = [site.weight.value for site in sites]
         factors = choose_factors(statistics, matrices, is_read_whole, noise)
         later_axes = len(value.shape) - 1 - statistics.axis
         return None if factors is None else factors.reshape(-1, *[1] * later_axes)
@@ -163,24 +190,26 @@ class Quantizer:
     def _layer(self, site: Site, statistics: Statistics | None) -> Int8Layer:
         known = statistics if statistics and statistics.axis is not None else None
         by_channel = self._settings.quantize_granularity == "channel-wise"
-        factors = self._codes[site.source].factors
-        return Int8Layer(
-            site, *weights.quantize_weight(site.layer, factors, known, by_channel=by_channel)
-        )
+        quantize = functools.partial(weights.quantize_weight, site.layer, by_channel=by_channel)
+        if self._uses[site.weight] <= _MOST_COPIES:
+            return Int8Layer(site, *quantize(self._codes[site.source].factors, known))
+        key = site.weight, int8.joins_last_taps(site.layer)
+        if key not in self._shared:
+            self._shared[key] = quantize(None, None)
+        return Int8Layer(site, *self._shared[key][:2], site.layer.optional_input("bias"))
 
-    @functools.cached_property
-    def _worth_storing(self) -> frozenset[Node]:
-        parts = (part for node in self._graph.nodes for part in parts_of(node))
-        tables = {x.inputs[0] for x in parts if x.op in TABLE_READERS}
-        return frozenset(filter(weights.is_worth_storing, tables))
+    def _stored_tables(self) -> dict[Node, dict[Node, tuple[Node, Node]]]:
+        """For each node that reads tables in int8, their steps and scales."""
+        quantize = functools.cache(weights.quantize_table)
+        is_worth = functools.cache(weights.is_worth_storing)
+        found: dict[Node, dict[Node, tuple[Node, Node]]] = {}
+        for node in self._graph.nodes:
+            if node.name not in self._kept and not (node._fusion and node._fusion.kernel):
+                for table in (x.inputs[0] for x in _readers_of_tables(parts_of(node))):
+                    if is_worth(table):
+                        found.setdefault(node, {})[table] = quantize(table)
+        return found
 
-    def _tables(self, node: Node) -> dict[Node, tuple[Node, Node]]:
-        has_kernel = node._fusion and node._fusion.kernel
-        if not self._settings.quantize_embeddings or node.name in self._kept or has_kernel:
-            return {}
-        tables = (x.inputs[0] for x in parts_of(node) if x.op in TABLE_READERS)
-        return {table: self._table(table) for table in tables if table in self._worth_storing}
 
-
-def _reads_tables(node: Node) -> bool:
-    return any(part.op in TABLE_READERS for part in parts_of(node))
+def _readers_of_tables(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.op in TABLE_READERS]

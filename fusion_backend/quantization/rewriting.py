@@ -6,7 +6,7 @@ its body, which then serves as its subgraph too, so that no float32 weight is ke
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusion_backend.graph import Graph, Node
@@ -31,9 +31,9 @@ class Rewriter:
         extent: Extent,
         codes: Mapping[Node, Code],
         layers: Mapping[Node, Int8Layer],
-        tables: Callable[[Node], Mapping[Node, tuple[Node, Node]]],
+        tables: Mapping[Node, Mapping[Node, tuple[Node, Node]]],
     ) -> None:
-        """`tables(node)` has the steps and scales of those that a node reads in int8."""
+        """`tables[node]` has the steps and scales of those that a node reads in int8."""
         self._extent, self._codes, self._layers, self._tables = extent, codes, layers, tables
         self._floats: dict[Node, Node] = {}  # by the old value
         self._bytes: dict[Node, Node] = {}
@@ -81,21 +81,26 @@ class Rewriter:
         inputs = tuple(
             self._as_bytes(x) if reads_bytes(node, x) else self._as_floats(x) for x in node.inputs
         )
-        if not (node in self._extent.cheap or node in self._layers or self._tables(node)):
+        if not (node in self._extent.cheap or node in self._layers or node in self._tables):
             return node.replace(inputs=inputs)
 
+        site = self._layers[node].site if node in self._layers else None
+        twice = site.source if site and self._extent.needs_floats_too(node) else None
+        inputs += (self._as_floats(twice),) if twice else ()
         stand_ins = [placeholder(x.name, x.dtype, x.shape) for x in inputs]
-        floats = list(stand_ins)
+        floats = stand_ins[: len(node.inputs)]
         for index, old in enumerate(node.inputs):
-            if reads_bytes(node, old) and node not in self._extent.movers:
+            if old is twice:
+                floats[index] = stand_ins[-1]
+            elif reads_bytes(node, old) and node not in self._extent.movers:
                 decoded = self._codes[old].decode(stand_ins[index], undo_factors=True)
                 floats[index] = self._named(decoded, node)
 
         def convert(part: Node, sources: tuple[Node, ...]) -> Node:
             if node in self._extent.movers:
                 return _moving(part, sources)
-            if node in self._layers and part is self._layers[node].site.layer:
-                return self._layer(node, part, stand_ins[floats.index(sources[0])])
+            if site and part is site.layer:
+                return self._layer(node, part, stand_ins[node.inputs.index(site.source)])
             return self._lookup(node, part, sources)
 
         is_flat = parts_of(node) == fusion.body.nodes  # as a layer's is, which is known by identity
@@ -117,7 +122,7 @@ class Rewriter:
         return layer.replace(inputs=inputs)
 
     def _lookup(self, node: Node, part: Node, inputs: tuple[Node, ...]) -> Node:
-        if part.op in TABLE_READERS and (stored := self._tables(node).get(inputs[0])):
+        if part.op in TABLE_READERS and (stored := self._tables.get(node, {}).get(inputs[0])):
             inputs = (self._stored(*stored, part), *inputs[1:])
         return part.replace(inputs=inputs)
 

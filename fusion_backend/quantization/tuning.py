@@ -11,12 +11,11 @@ import numpy as np
 from fusion_backend.errors import OptionError
 from fusion_backend.graph import Array, Graph, Node, dims, dtypes
 from fusion_backend.model import FusedModel
-from fusion_backend.quantization.calibration import run, with_progress
+from fusion_backend.quantization.calibration import values_of, with_progress
 from fusion_backend.quantization.quantizer import Quantizer, with_folded_steps
 from fusion_backend.quantization.recipe import weight_count
 from fusion_backend.report import Trial
 from fusion_backend.runtime.machine import Machine
-from fusion_backend.runtime.program import Program
 from fusion_backend.symbol import Symbol
 
 _MOST_RETRIED = 8  # each costs a call of `evaluate`
@@ -28,10 +27,11 @@ class Search:
     ) -> None:
         self._quantizer, self._evaluate, self._max_loss = quantizer, evaluate, max_loss
         self._trials: dict[frozenset[str], Trial] = {}
+        self._names = list(dict.fromkeys([*quantizer.sites, *(x.name for x in quantizer.tables)]))
         self._best = self._score(quantizer.float_symbol)
         if not math.isfinite(self._best):
             raise OptionError(f"evaluate gave {self._best} for the float32 model")
-        self._record(quantizer.sites, self._best)
+        self._record(self._names, self._best)
 
     def run(self) -> Symbol:
         returned = [] if self._passes([]) else self._fewest(self._ranking())
@@ -72,7 +72,7 @@ class Search:
     def _record(self, returned: Collection[str], score: float) -> None:
         loss = (self._best - score) / (abs(self._best) or 1)
         work = self._work()
-        share = 1 - sum(work[name] for name in returned) / (sum(work.values()) or 1)
+        share = 1 - sum(work.get(name, 0) for name in returned) / (sum(work.values()) or 1)
         self._trials[frozenset(returned)] = Trial(tuple(returned), share, score, loss, False)
 
     def _work(self) -> dict[str, int]:
@@ -84,16 +84,16 @@ class Search:
         return work
 
     def _ranking(self) -> list[str]:
-        """The layers, by the error that each adds to the outputs when it alone is int8."""
+        """Layers and lookups, by the error that each adds to the outputs when it alone is int8."""
         quantizer = self._quantizer
         expected = self._outputs(quantizer.float_symbol._graph, quantizer.machine)
 
         def error(name: str) -> float:
-            others = dict.fromkeys(quantizer.sites.keys() - {name}, "")
+            others = dict.fromkeys(set(self._names) - {name}, "")
             actual = self._outputs(quantizer.symbol(others)._graph, quantizer.machine.on_trial())
             return sum(map(_relative_error, actual, expected))
 
-        errors = {name: error(name) for name in with_progress(quantizer.sites, "Ranking layers")}
+        errors = {name: error(name) for name in with_progress(self._names, "Ranking layers")}
         return sorted(errors, key=lambda name: -errors[name])
 
     def _outputs(self, graph: Graph, machine: Machine) -> list[Array]:
@@ -102,11 +102,14 @@ class Search:
         while pending and not floats:
             floats = [x for x in pending if x.dtype in dtypes.FLOATS]
             pending = list(dict.fromkeys(source for x in pending for source in x.inputs))
-        program = Program(Graph(graph.inputs, floats), machine, native=True)
-        return [x for batch in self._quantizer.batches for x in run(program, batch)]
+        interface, batches = self._quantizer.float_symbol._interface, self._quantizer.batches
+        results = values_of(graph, interface, floats, batches, machine)
+        return [x for _, arrays in results for x in arrays]
 
 
 def _relative_error(actual: Array, expected: Array) -> float:
+    if actual.shape != expected.shape:  # as after a threshold
+        return math.inf
     is_finite = np.isfinite(expected)
     ours, theirs = (x[is_finite].astype(np.float64) for x in (actual, expected))
     error = np.square(ours - theirs).sum() / (np.square(theirs).sum() or 1)

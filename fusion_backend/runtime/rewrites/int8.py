@@ -58,7 +58,7 @@ def _layer(node: Node) -> Node | None:
         attrs = {"code": code_of(source), "factors": None}
     elif source.op == "round_rows" and node.op == "linear":
         attrs = {"code": None, "factors": source.optional_input("factors")}
-        if not all(x.is_constant and x.shape == source.shape[-1:] for x in source.inputs[1:]):
+        if not all(x.is_constant and x.shape == weight.shape[1:] for x in source.inputs[1:]):
             return None
     else:
         return None
