@@ -24,7 +24,7 @@ def i64(*shape):
 
 
 def field(table=None, ids=None, offsets=None, weights=None, reduction="sum"):
-    term = (table or f32(9, 4), ids or i64(2, 1, 3), offsets, weights, None)
+    term = (table or f32(9, 4), ids or i64(2, 1, 3), offsets, weights, None, None)
     return [([term], reduction, f32(2, 1, 4))]
 
 
