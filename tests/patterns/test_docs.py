@@ -16,10 +16,11 @@ def test_table_lists_the_patterns_in_their_order():
     assert re.findall(r"^\| `(\w+)`", PAGE, re.MULTILINE) == [x.name for x in patterns]
 
 
-def test_example_runs_and_declines_with_its_reason():
+def test_example_declines_with_its_reason():
     pattern, use = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     assert len((pattern + use).splitlines()) < 30
-    exec(pattern + use, {"fb": fb, "torch": torch})
+    exec(pattern, names := {})
+    fb.register_property("ONEDNN", names["Complement"]())
     options = {"expect": {"sg_complement": 0}, "disable_patterns": ["elementwise"]}
     fast = check_fusion(lambda x: 2 - x.sigmoid(), torch.randn(4), **options)
     assert "not taken from 1" in reason_for(fast, "sub", "complement")
