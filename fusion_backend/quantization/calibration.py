@@ -10,6 +10,7 @@ from fusion_backend.calling.tensors import is_torch
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Array, Graph, Node
 from fusion_backend.native import IdError
+from fusion_backend.progress import progress_bar
 from fusion_backend.quantization.batches import Batch
 from fusion_backend.quantization.settings import Collector
 from fusion_backend.quantization.statistics import Statistics
@@ -21,13 +22,8 @@ _T = TypeVar("_T")
 
 
 def with_progress(items: Iterable[_T], description: str, total: int | None = None) -> Iterable[_T]:
-    from rich.console import Console  # a process that only loads and answers does not wait
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    return track(
-        items, description, total, console=console, transient=True, disable=not console.is_terminal
-    )
+    with progress_bar() as bar:
+        yield from bar.track(items, total, description=description)
 
 
 def values_of(

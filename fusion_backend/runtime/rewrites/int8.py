@@ -28,11 +28,9 @@ def use_int8_kernels(graph: Graph) -> Graph:
         if node.op in POOLS and _is_plain(inputs[0], "dequantize"):
             attrs = {**node.attrs, "source_code": code_of(inputs[0])}
             return new.replace(inputs=inputs[0].inputs, attrs=attrs)
-        if _is_plain(node, "quantize") and (pool := inputs[0]).op in POOLS:
-            is_private = len(graph.readers(node.inputs[0])) == 1
-            if is_private and not graph.is_output(node.inputs[0]):
-                attrs = {**pool.attrs, "out_code": code_of(node)}
-                return pool.replace(dtype=node.dtype, attrs=attrs)
+        is_only_reader = _is_plain(node, "quantize") and graph.is_private(node.inputs[0])
+        if is_only_reader and (pool := inputs[0]).op in POOLS:
+            return pool.replace(dtype=node.dtype, attrs={**pool.attrs, "out_code": code_of(node)})
         return None
 
     def emulate(node: Node, inputs: tuple[Node, ...]) -> Node | None:
