@@ -29,7 +29,7 @@ _EXACT_ON_WHOLE_NUMBERS = frozenset({"add", "sub", "mul"})  # such as ids and in
 # Near their zeros, these are differences of numbers near 1.
 _CURVES = frozenset(
     "gelu silu mish elu softplus hardswish hardsigmoid sigmoid tanh erf sin cos log "
-    "_log_softmax".split()
+    "_log_softmax log_sigmoid_forward".split()
 )
 
 
