@@ -3,6 +3,11 @@
 import torch
 from torch import nn
 
+from fusion_backend import config, onednn
+
+# The one that models will use, or None. A process can load only one.
+LIBRARY = onednn.load(config.resolve({}).onednn_library)
+
 
 class Lambda(nn.Module):
     """A model in eval mode that computes `function(*inputs, *parts)`.

@@ -9,15 +9,14 @@ import torch
 from torch import nn
 
 import fusion_backend as fb
-from fusion_backend import onednn
 from fusion_backend.runtime import low_precision
 from fusion_backend.testing import check_fusion
-from tests.helpers import Lambda, randomise
+from tests.helpers import LIBRARY, Lambda, randomise
 
 FC = "sg_onednn_fully_connected"
 DTYPES = [torch.bfloat16, torch.float16]
 
-pytestmark = pytest.mark.skipif(onednn.load(None) is None, reason="oneDNN is not installed")
+pytestmark = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
 
 
 @pytest.fixture(params=["emulated", "stored low"])
@@ -106,7 +105,7 @@ def test_emulation_is_said_once_and_in_the_report_and_strict_refuses_it(monkeypa
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_real_kernels_run_where_the_cpu_has_them(dtype):
     name = str(dtype).removeprefix("torch.")
-    if not low_precision.has_kernels(onednn.load(None), name):
+    if not low_precision.has_kernels(LIBRARY, name):
         pytest.skip(f"this CPU has no {name} kernels")
     x = torch.randn(64, 64)
     fast = fb.optimize(

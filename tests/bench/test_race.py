@@ -132,6 +132,7 @@ def test_an_error_in_a_worker_is_reported_and_so_is_its_end(tmp_path):
         contestant.ask("outputs")
 
 
+@pytest.mark.slow
 def test_a_race_runs_from_end_to_end(tmp_path):
     out = tmp_path / "race.json"
     options = "--rows widedeep-1,widedeep-16 --engines fusion,eager --modes callers --seconds 0.02"

@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fusion_backend import native, onednn
+from fusion_backend import native
 from fusion_backend.onednn import Arg
+from tests.helpers import LIBRARY
 from tests.native.harness import assert_close
 
-LIBRARY = onednn.load()
 pytestmark = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
 
 SHAPES = {Arg.SRC: (30, 200), Arg.WEIGHTS: (200, 50), Arg.DST: (30, 50)}

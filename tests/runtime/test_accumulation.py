@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 
 import fusion_backend as fb
-from fusion_backend import config, onednn
-from tests.helpers import Lambda
+from fusion_backend import config
+from tests.helpers import LIBRARY, Lambda
 
 VARIABLES = next(row.variables for row in config.SETTINGS if row.name == "safe_accumulation")
 CANCELLING = torch.tensor([1e8, 1, -1e8]).repeat(1000)
-HAS_ONEDNN = onednn.load(None) is not None
+HAS_ONEDNN = LIBRARY is not None
 
 
 @pytest.fixture(autouse=True)

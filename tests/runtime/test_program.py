@@ -16,11 +16,11 @@ from fusion_backend import model as model_module
 from fusion_backend import onednn
 from fusion_backend.runtime import segment
 from fusion_backend.testing import check_fusion
-from tests.helpers import Lambda
+from tests.helpers import LIBRARY, Lambda
 
 FC = "sg_onednn_fully_connected"
 
-needs_onednn = pytest.mark.skipif(onednn.load(None) is None, reason="oneDNN is not installed")
+needs_onednn = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
 
 
 def mlp():

@@ -4,11 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from fusion_backend import onednn
 from fusion_backend.testing import check_fusion
-from tests.helpers import Lambda, randomise
+from tests.helpers import LIBRARY, Lambda, randomise
 
-pytestmark = pytest.mark.skipif(onednn.load(None) is None, reason="oneDNN is not installed")
+pytestmark = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
 
 FC = "sg_onednn_fully_connected"
 

@@ -1,17 +1,15 @@
-import os
-
 import pytest
 import torch
 
-from fusion_backend import onednn
 from fusion_backend.runtime.lowering.layers import conv, linear, matmul
 from fusion_backend.runtime.lowering.layers.choice import emit_best
+from tests.helpers import LIBRARY
 
 
 @pytest.fixture(autouse=True)
 def library():
     torch.manual_seed(0)
-    return onednn.load(os.environ.get("FUSION_ONEDNN_LIBRARY")) or pytest.skip("needs oneDNN")
+    return LIBRARY or pytest.skip("needs oneDNN")
 
 
 @pytest.fixture
