@@ -110,17 +110,25 @@ def _distance(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _OtherAttention(TorchFunctionMode):
-    """Torch's own kernels disagree on whether a NaN that a causal mask hides reaches the result."""
+    """Torch's own kernels disagree on scores that are not finite.
+
+    Under a causal mask they may or may not reach the result, and a row of NaN may become zeros.
+    """
 
     def __init__(self, trial: int) -> None:
-        self._is_on = trial == 3
+        self._hides, self._spreads = trial == 3, trial == 4
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_attention = func is torch.nn.functional.scaled_dot_product_attention
-        if self._is_on and is_attention and kwargs.get("is_causal"):
-            args = (args[0], *(x.nan_to_num(0, 0, 0) for x in args[1:3]), *args[3:])
-        return func(*args, **kwargs)
+        if func is not torch.nn.functional.scaled_dot_product_attention or len(args) < 3:
+            return func(*args, **kwargs)
+        if self._hides and kwargs.get("is_causal"):
+            args = (*(x.nan_to_num(0, 0, 0) for x in args[:3]), *args[3:])
+        result = func(*args, **kwargs)
+        if not self._spreads:
+            return result
+        is_lost = ~(args[0] @ args[1].mT).isfinite().any(-1, keepdim=True)
+        return result.masked_fill(is_lost, math.nan)
 
 
 class _Noise(TorchDispatchMode):
@@ -151,6 +159,8 @@ class _Noise(TorchDispatchMode):
         sizes = _magnitudes(x)
         if op in _CURVES:
             sizes += 0.25
+        elif op == "exp":  # kernels differ in where it underflows to 0
+            sizes += torch.finfo(x.dtype).tiny
         elif op == "convolution":  # Winograd's error follows the largest value nearby
             sizes += sizes.max()
         elif op in _EXACT_ON_WHOLE_NUMBERS and x.dtype == torch.float32:
