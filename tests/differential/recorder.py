@@ -1,6 +1,6 @@
 """A stand-in for `torch.export` that takes milliseconds, for graphs of fixed sizes.
 
-Export spends a third of a second on the smallest model. This runs the model on real tensors and
+Export spends tenths of a second on a small model. This runs the model on real tensors and
 notes the operators that it calls, before any is decomposed. The rest of capture is unchanged.
 """
 
