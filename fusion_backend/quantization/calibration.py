@@ -72,5 +72,6 @@ def observe(
                 raise InputError(f"{batch.name} gives NaN or inf in {node.name}")
             if collector:
                 collector.collect(node.name, values)
-    if not all(statistics.count for statistics in found.values()):
-        raise InputError("the batches of calib_data have no rows")
+    for node, statistics in found.items():
+        if not statistics.count:
+            raise InputError(f"the batches of calib_data have no rows for {node.name}")
