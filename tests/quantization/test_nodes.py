@@ -229,6 +229,17 @@ def test_lookups_write_bytes_and_raw_columns_do_not_drown_them(wide_and_deep, st
         fast(torch.tensor([[0, 900.0, 1, 1, 1]]))
 
 
+def test_a_nan_does_not_widen_the_tables(wide_and_deep):
+    fast, (x,) = wide_and_deep.quantized(quantize_embeddings=True).bind(), wide_and_deep.draw(3)
+    before = fast(x)
+    x[1, 3] = math.nan
+    after = fast(x)
+    assert after[1].isnan().all()
+    assert error_of(after[::2], before[::2]) < 0.01
+    lookups = [x for x in fast._program._emulation()._graph.nodes if x.op == "embedding"]
+    assert {x.inputs[0].dtype for x in lookups} == {"int8"}
+
+
 def test_ragged_bags_read_an_int8_table():
     def draw(batch):
         return torch.randint(500, (3 * batch,)), torch.arange(batch) * 2

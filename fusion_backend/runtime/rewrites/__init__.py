@@ -12,7 +12,7 @@ from fusion_backend.runtime.low_precision import choose_precisions, has_int8_ker
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.rewrites.accumulation import hides_a_reduction, widen_accumulators
 from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
-from fusion_backend.runtime.rewrites.int8 import use_int8_kernels
+from fusion_backend.runtime.rewrites.int8 import keep_int8_tables, use_int8_kernels
 from fusion_backend.runtime.rewrites.int8_emulation import emulate_int8
 from fusion_backend.runtime.rewrites.precision import write_out_roundings
 from fusion_backend.runtime.rewrites.siblings import merge_sibling_layers
@@ -36,6 +36,7 @@ def prepare(
     if native:
         graph = fold_amp_casts(inline(graph, body, rename=True))
     if any(node.op in INT8_OPS for node in graph.nodes):
+        graph = keep_int8_tables(graph) if native else graph
         has_kernels = native and not emulate and has_int8_kernels(machine)
         graph = use_int8_kernels(graph) if has_kernels else emulate_int8(graph)
     if safe:

@@ -17,14 +17,23 @@ from fusion_backend.graph.ops import POOLS, TABLE_READERS
 from fusion_backend.runtime.rewrites.int8_emulation import emulated
 
 
+def keep_int8_tables(graph: Graph) -> Graph:
+    """Even where layers are emulated: a table may be too large to widen."""
+
+    def absorb(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node.op not in TABLE_READERS or not _is_stored(inputs[0]):
+            return None
+        table, scales = inputs[0].inputs
+        return node.replace(inputs=(table.replace(attrs={"scales": scales}), *inputs[1:]))
+
+    return graph.rewrite(absorb)
+
+
 def use_int8_kernels(graph: Graph) -> Graph:
     def absorb(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         new = node.replace(inputs=inputs)
         if node.op in ("linear", "conv"):
             return _layer(new)
-        if node.op in TABLE_READERS and _is_stored(inputs[0]):
-            table, scales = inputs[0].inputs
-            return new.replace(inputs=(table.replace(attrs={"scales": scales}), *inputs[1:]))
         if node.op in POOLS and _is_plain(inputs[0], "dequantize"):
             attrs = {**node.attrs, "source_code": code_of(inputs[0])}
             return new.replace(inputs=inputs[0].inputs, attrs=attrs)
