@@ -1,5 +1,6 @@
 """Small tools that tests of every part share."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -7,6 +8,7 @@ from fusion_backend import config, onednn
 
 # The one that models will use, or None. A process can load only one.
 LIBRARY = onednn.load(config.resolve({}).onednn_library)
+needs_onednn = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
 
 
 class Lambda(nn.Module):

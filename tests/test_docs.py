@@ -15,6 +15,7 @@ from torch import nn
 import fusion_backend as fb
 from fusion_backend.cli import main
 from fusion_backend.serving.model import adapt
+from tests.helpers import LIBRARY
 from tests.serving.in_process import Routes
 from tests.serving.tools import first_output
 
@@ -73,7 +74,7 @@ def test_python_blocks_run(page, monkeypatch, tmp_path):
     for block in blocks(page, "python", "py"):
         exec(compile(block, page, "exec"), names)
     if "build" in names:
-        fb.optimize(*names["build"](), strict=True)
+        fb.optimize(*names["build"](), strict=LIBRARY is not None)
     if "fast" in names:
         with torch.no_grad():  # within the error of int8, which some pages end in
             torch.testing.assert_close(names["fast"](x), model(x), rtol=0, atol=0.05)

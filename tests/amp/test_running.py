@@ -11,12 +11,12 @@ from torch import nn
 import fusion_backend as fb
 from fusion_backend.runtime import low_precision
 from fusion_backend.testing import check_fusion
-from tests.helpers import LIBRARY, Lambda, randomise
+from tests.helpers import LIBRARY, Lambda, needs_onednn, randomise
 
 FC = "sg_onednn_fully_connected"
 DTYPES = [torch.bfloat16, torch.float16]
 
-pytestmark = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
+pytestmark = needs_onednn
 
 
 @pytest.fixture(params=["emulated", "stored low"])

@@ -12,6 +12,7 @@ from fusion_backend.drawing.cards import precision
 from fusion_backend.quantization.batches import Batches
 from fusion_backend.quantization.settings import Settings
 from tests.cli import recipes
+from tests.helpers import needs_onednn
 
 RANKER = "tests.cli.recipes:ranker"
 
@@ -29,6 +30,7 @@ def test_a_function_becomes_a_file_with_eagers_answers(run):
 
 
 @pytest.mark.parametrize("is_free", [True, False])
+@needs_onednn
 def test_a_pt2_file_and_a_warning_where_its_batch_is_fixed(run, is_free):
     model, inputs = recipes.ranker()
     shapes = [{0: torch.export.Dim("batch")}] * 2 if is_free else None

@@ -5,10 +5,10 @@ import torch
 
 from fusion_backend import native
 from fusion_backend.onednn import Arg
-from tests.helpers import LIBRARY
+from tests.helpers import LIBRARY, needs_onednn
 from tests.native.harness import assert_close
 
-pytestmark = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
+pytestmark = needs_onednn
 
 SHAPES = {Arg.SRC: (30, 200), Arg.WEIGHTS: (200, 50), Arg.DST: (30, 50)}
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import fusion_backend as fb
 from fusion_backend.quantization import quantize_symbol
+from tests.helpers import needs_onednn
 from tests.patterns.tools import CONV, FC, each, rows
 from tests.quantization.tools import Case, dtypes_of, error_of, has_kernels, reasons_of, steps_of
 
@@ -186,6 +187,7 @@ def test_post_ops_that_the_kernel_lacks_follow_it():
 
 
 @pytest.mark.parametrize("mode", ["naive", "none"])
+@needs_onednn
 def test_attention_projections_are_merged_and_the_mask_is_untouched(mode):
     def net(x, mask, q, k, v):
         return functional.scaled_dot_product_attention(q(x), k(x), v(x), mask)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import fusion_backend as fb
 from fusion_backend.quantization import quantize_symbol, tune_accuracy
-from tests.helpers import randomise
+from tests.helpers import needs_onednn, randomise
 from tests.patterns.tools import rows
 from tests.quantization.tools import Case, error_of, has_kernels, reasons_of, steps_of
 
@@ -46,6 +46,7 @@ def test_a_layer_whose_width_is_a_formula_of_free_sizes(flattened, mode, layers)
     assert [kernel for kernel, _ in steps_of(fast)].count("int8_layer") == layers
 
 
+@needs_onednn
 def test_siblings_of_such_a_width_are_merged():
     def net(x, a, b):
         y = x.flatten(1).abs()

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import fusion_backend as fb
-from fusion_backend import config
+from fusion_backend import config, native
 from tests.helpers import LIBRARY, Lambda
 
 VARIABLES = next(row.variables for row in config.SETTINGS if row.name == "safe_accumulation")
@@ -115,7 +115,9 @@ def test_right_only_when_on(case):
     symbol, exact = fb.capture(Lambda(function), tuple(inputs)), in_float64(function, inputs)
     plain = symbol.bind(backend="ONEDNN")
     assert fused_op is None or fused_op in plain.symbol.op_counts()
-    if HAS_ONEDNN or case != "attention":
+    # With four lanes, the plain softmax happens to add these terms in a harmless order.
+    is_lucky = case == "softmax" and native.isa() == "portable"
+    if not is_lucky and (HAS_ONEDNN or case != "attention"):
         assert error(plain(*inputs), exact) > 2
     for backend in ("ONEDNN", "NONE"):
         # The log of a sum near 1 keeps the error of float32's powers, which is small but not nil.

@@ -16,11 +16,9 @@ from fusion_backend import model as model_module
 from fusion_backend import onednn
 from fusion_backend.runtime import segment
 from fusion_backend.testing import check_fusion
-from tests.helpers import LIBRARY, Lambda
+from tests.helpers import Lambda, needs_onednn
 
 FC = "sg_onednn_fully_connected"
-
-needs_onednn = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
 
 
 def mlp():

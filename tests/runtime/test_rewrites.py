@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from fusion_backend.testing import check_fusion
-from tests.helpers import LIBRARY, Lambda, randomise
+from tests.helpers import Lambda, needs_onednn, randomise
 
-pytestmark = pytest.mark.skipif(LIBRARY is None, reason="oneDNN is not installed")
+pytestmark = needs_onednn
 
 FC = "sg_onednn_fully_connected"
 
