@@ -176,7 +176,7 @@ class _Check:
             call = list(self.eager)[-1]
             before, after = _outcome(call, fast), _outcome(call, loaded)
         if isinstance(before, str) or isinstance(after, str):
-            assert before == after
+            assert before == after, f"{before} became {after}"
         else:
             torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
         self.reached["files saved and loaded"] += 1
@@ -191,4 +191,5 @@ def _outcome(call, model):
     try:
         return call.through(model)
     except fb.InputError as error:
-        return str(error)
+        # A loaded graph's shapes are checked before it is lowered, and so refused in other words.
+        return "shapes refused" if "cannot run on the shapes" in str(error) else str(error)
