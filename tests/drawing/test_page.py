@@ -10,7 +10,7 @@ from torch import nn
 import fusion_backend as fb
 from fusion_backend import drawing
 from fusion_backend.report import duration
-from tests.helpers import Lambda
+from tests.helpers import Lambda, needs_onednn
 
 MARKUP = "</script></title><!--<img src=x onerror=alert(1)>&amp;\"'$title"
 OVERFLOWING = """[...document.querySelectorAll(".folded .node")].filter((node) => {
@@ -84,6 +84,7 @@ def test_bert_folds_into_one_readable_layer_and_unfolds_whole(show, bert):
     assert tab.locator("#after .unfolded .node:not(.dimmed)").count() == 1
 
 
+@needs_onednn
 def test_a_click_gives_a_nodes_reasons_and_a_group_has_one_colour(show):
     def forward(x, first, second):
         y = second(first(x).relu())
@@ -105,6 +106,7 @@ def test_a_click_gives_a_nodes_reasons_and_a_group_has_one_colour(show):
 
 
 @pytest.mark.parametrize(("precision", "label"), [("bfloat16", "bf16"), ("int8", "int8")])
+@needs_onednn
 def test_each_node_shows_its_own_precision(show, precision, label):
     model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).eval()
     fast = fb.optimize(model, torch.ones(2, 256), precision=precision, exclude=["2"])

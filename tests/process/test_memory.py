@@ -12,6 +12,7 @@ import pytest
 import fusion_backend as fb
 from fusion_backend import native
 from fusion_backend.runtime.machine import Machine
+from tests.helpers import needs_onednn
 from tests.process.isolation import in_a_fork, isolated, room_for
 
 unsanitized = pytest.mark.skipif(native.SANITIZED, reason="a sanitizer has its own use of memory")
@@ -175,6 +176,7 @@ def test_a_call_that_no_machine_has_room_for(case):
 
 @unsanitized
 @isolated()
+@needs_onednn
 def test_memory_runs_out_at_each_stage_of_a_call(case):
     """Each try is in a new child, which has yet to start its threads."""
     fast, x = case.symbol.bind(), np.tile(case.inputs[0], (4, 1, 1, 1))
@@ -191,6 +193,7 @@ def test_memory_runs_out_at_each_stage_of_a_call(case):
 
 @unsanitized
 @isolated()
+@needs_onednn
 def test_there_is_no_room_for_a_new_callers_workers(case):
     fast = case.symbol.bind()
     case.check(fast)

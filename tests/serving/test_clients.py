@@ -21,7 +21,7 @@ from examples import census
 from fusion_backend.cli import main
 from fusion_backend.serving.connection import MAX_HEAD
 from tests.examples.test_census import ADULT
-from tests.helpers import randomise
+from tests.helpers import LIBRARY, randomise
 from tests.models.tools import text
 from tests.serving.tools import Server, census_model, census_rows, eager, first_output, request
 
@@ -67,7 +67,8 @@ def server(tmp_path_factory, census_files, encoder):
     fb.optimize(encoder, None, text(2, 9)).save(folder / "encoder.fused")
     (folder / "notes.txt").write_text("no model")
     home.chmod(0o555)
-    python, env = (sys.executable, "-c", WITHOUT_TORCH), os.environ | {"HOME": str(home)}
+    start = ("-c", WITHOUT_TORCH) if LIBRARY else ("-m", "fusion_backend")  # layers need torch then
+    python, env = (sys.executable, *start), os.environ | {"HOME": str(home)}
     with Server(folder, "--grpc-port", 0, "--max-body-mb", 1, python=python, env=env) as running:
         yield running
     assert not list(home.iterdir())  # root could write there all the same
