@@ -67,6 +67,7 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
         outputs = _run(trace, tensors)
     except Exception as error:
         raise Mismatch(str(error)) from error
+    _check_slices(trace, trace.interface.limits.check(tensors))
     squeezed = set()
     for output, value in _pair(trace.interface.result, expected):
         ours = output.build(outputs)
@@ -83,6 +84,19 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
         trace.interface.result, lambda x: results.Squeezed(x.index) if x in squeezed else x
     )
     return trace.with_interface(result=result)
+
+
+def _check_slices(trace: Trace, sizes: Mapping[str, int]) -> None:
+    """Export takes `x[:2]` to have two rows. Torch can run on with fewer, and a plan cannot."""
+    for node in trace.graph.nodes:
+        if node.op != "slice":
+            continue
+        axis, *bounds = (node.attrs[name] for name in ("axis", "start", "stop", "step"))
+        parts = [node.inputs[0].shape[axis], node.shape[axis], *bounds]
+        if all(name in sizes for size in dims.dims_in(parts) for name in size.names):
+            length, declared, start, stop, step = dims.evaluate(parts, sizes)
+            if len(range(length)[start:stop:step]) != declared:
+                raise Mismatch("a slice is cut short")
 
 
 def _is_rounding(

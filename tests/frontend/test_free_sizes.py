@@ -230,3 +230,11 @@ def test_cross_attention_that_gives_its_weights_takes_a_single_query():
     sizes = [(3, 4, 5), (2, 1, 6), (1, 1, 1)]
     example, *others = ((torch.randn(b, q, 8), torch.randn(b, k, 8)) for b, q, k in sizes)
     fb.testing.check_fusion(model, example, expect={}, other_inputs=others)
+
+
+@pytest.mark.parametrize("function", [lambda x: x[:2] * 2, lambda x: x[-2:] * 2])
+def test_a_slice_that_a_short_axis_cuts_short(function):
+    row = torch.randn(1, 3)
+    torch.testing.assert_close(fb.optimize(function, row)(row), function(row))
+    with pytest.raises(fb.InputError, match="a slice is cut short; capture again at that size"):
+        fb.optimize(function, torch.randn(5, 3))(row)
