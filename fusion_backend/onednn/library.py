@@ -130,6 +130,7 @@ class Library:
     def _describe(
         self, operation: str, arguments: Sequence[object], post_ops: Sequence[PostOp]
     ) -> Handle:
+        _core.require_headroom()
         function = f"{operation}_primitive_desc_create"
         return self._api.create(
             "primitive_desc", function, *arguments, attributes(self._api, post_ops)

@@ -76,6 +76,7 @@ class Segment:
                 self._machine.check_shapes(sizes)
         except Inconsistent as error:
             raise self._refusal("the saved graph", tensors, error) from None
+        native.require_headroom()  # oneDNN does not survive even a small allocation that fails
         builder = PlanBuilder(self._machine, self._schedule, sizes)
         for node, tensor in zip(self.inputs, tensors, strict=True):
             view = builder.add_input(node, dtype_name(tensor).replace("uint16", "bfloat16"))
