@@ -1,6 +1,8 @@
 """Low precision at run time: the exact roundings, on this CPU's kernels or emulated."""
 
 import copy
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -100,6 +102,24 @@ def test_emulation_is_said_once_and_in_the_report_and_strict_refuses_it(monkeypa
     assert caplog.text.count("no faster than float32") == 1
     with pytest.raises(fb.FusionError, match="strict is on, and bfloat16 is emulated"):
         fast.symbol.bind(strict=True)
+
+
+@pytest.mark.parametrize("cap", ["AVX2", "AVX512_CORE_VNNI"])
+def test_a_cpu_without_bfloat16_runs_it_and_says_that_it_is_emulated(cap, tmp_path, monkeypatch):
+    """Under the second cap oneDNN does offer kernels, which emulate it too."""
+    model, x = randomise(nn.Linear(64, 64)), torch.randn(9, 64)
+    fb.optimize(model, x, precision="bfloat16").save(tmp_path / "model.fused")
+    np.save(tmp_path / "x.npy", x.numpy())
+    script = """if True:
+        import numpy, fusion_backend as fb
+        numpy.save("y", fb.load("model.fused")(numpy.load("x.npy")))
+    """
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert b"bfloat16 is emulated" in done.stderr
+    expected = rounded_copy(model, torch.bfloat16)(x.bfloat16().float()).detach()
+    assert_same_rounding(torch.tensor(np.load(tmp_path / "y.npy")), expected, torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

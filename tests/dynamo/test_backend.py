@@ -129,6 +129,19 @@ def test_call_follows_a_change_of_weights(log, change):
     assert (log.bindings, log.fallbacks) == (2, [])
 
 
+def test_new_weight_at_the_address_and_version_of_an_old_one(log):
+    """As when the allocator gives a new model the memory of one that was dropped."""
+    model, x, memory = tower(), torch.randn(2, 4), torch.empty(2).numpy()
+    fast, biases = fused(model), []
+    for value in (1, 2):
+        memory[:] = value
+        model[3].bias = nn.Parameter(torch.from_numpy(memory))
+        biases.append(model[3].bias)
+        assert_like_eager(fast, model, x)
+    assert len({(bias.data_ptr(), bias._version) for bias in biases}) == 1
+    assert (log.bindings, log.fallbacks) == (2, [])
+
+
 def test_weights_that_keep_changing_are_bound_once_they_settle(log):
     model, x = tower(), torch.randn(2, 4)
     fast = fused(model)

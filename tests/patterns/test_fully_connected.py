@@ -234,6 +234,26 @@ def test_empty_batch_or_layer(widths):
     check(lambda x, fc: fc(x).exp(), fc, inputs=inputs, sizes=sizes, special=(), expect={FC: 1})
 
 
+STORED = {
+    "transposed": lambda w, b: (w.T, b),
+    "strided": lambda w, b: (w[::2], b[1::2]),
+    "expanded": lambda w, b: (w[:1].expand(8, 8), b[:1].expand(8)),
+    "one row with an odd stride": lambda w, b: (w.as_strided((1, 8), (3, 2)), b[2::9]),
+}
+
+
+@pytest.mark.parametrize("lay_out", **each(STORED))
+def test_weight_and_bias_that_are_stored_with_any_strides(lay_out):
+    """The second layer has the same memory, read plainly."""
+
+    def model(x, odd, plain):
+        return odd(x).relu(), plain(x)
+
+    odd, plain = nn.Linear(8, 8), nn.Linear(8, 8)
+    odd.weight, odd.bias = map(nn.Parameter, lay_out(plain.weight, plain.bias))
+    check_fusion(Lambda(model, odd, plain), torch.randn(3, 8), expect={FC: 2})
+
+
 def test_input_of_any_strides():
     model = randomise(nn.Sequential(nn.Linear(8, 5), nn.ReLU()))
     others = [

@@ -7,7 +7,7 @@ from torch import nn
 
 import fusion_backend as fb
 from fusion_backend.testing import check_fusion
-from tests.helpers import Lambda, reason_for
+from tests.helpers import LIBRARY, Lambda, reason_for
 
 LOOKUPS = "sg_slice_split_embedding_concat"
 ROWS = 11
@@ -176,7 +176,9 @@ def ranked(request):
             return self.fc(torch.cat([*parts, x[:, 3:]], 1))
 
     model = Model()
-    return model, check_fusion(model, rows(4), expect={LOOKUPS: 1}, fold_budget_mb=request.param)
+    fast = check_fusion(model, rows(4), expect={LOOKUPS: 1}, fold_budget_mb=request.param)
+    assert ("3 tables folded" in str(fast.report())) == bool(request.param) or not LIBRARY
+    return model, fast
 
 
 @pytest.mark.parametrize("bad", [-2, -1, ROWS, 999, 3e9, 1e30, -1e30, math.nan, math.inf])
@@ -193,6 +195,17 @@ def test_a_bad_id_raises_where_eager_does_and_names_its_place(ranked, bad, batch
     with pytest.raises(fb.IdOutOfRangeError, match=message):
         fast(broken)
     assert torch.equal(fast(x), good)
+
+
+@pytest.mark.parametrize(("column", "bad"), [(0, ROWS), (1, 1000), (1, -2)])
+def test_an_id_does_not_stray_into_a_neighbouring_table(ranked, column, bad):
+    model, fast = ranked
+    x = rows(3)
+    x[1, column] = bad
+    with pytest.raises(IndexError):
+        model(x)
+    with pytest.raises(fb.IdOutOfRangeError, match=f"id {bad} is outside table 'deep.{column}'"):
+        fast(x)
 
 
 def test_a_fraction_above_minus_one_is_row_zero_as_in_eager(ranked):

@@ -6,10 +6,12 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import fusion_backend as fb
 from fusion_backend import native
+from fusion_backend.runtime import cpus
 from tests.process.isolation import isolated, meanwhile
 
 
@@ -59,6 +61,24 @@ def test_torchs_thread_count_changes_between_calls_and_is_left_alone(case):
             assert torch.get_num_threads() == native.max_threads() == count
     finally:
         torch.set_num_threads(before)
+
+
+def assert_starts_no_thread(case, **options):
+    before = psutil.Process().num_threads()
+    case.check(fast := case.symbol.bind(**options))
+    assert psutil.Process().num_threads() == before or fast.report().torch_ops
+
+
+@isolated()
+def test_a_quota_of_one_core_starts_no_thread(case):
+    cpus.quotas = lambda: [1]
+    assert_starts_no_thread(case, threads=2)
+
+
+@isolated(OMP_NUM_THREADS="1")
+def test_without_torch_the_threads_are_openmps(case):
+    """That is how Ray tells a replica its `num_cpus`."""
+    assert_starts_no_thread(case)
 
 
 @pytest.mark.slow

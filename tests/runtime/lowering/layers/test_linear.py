@@ -127,6 +127,18 @@ def test_an_addend_is_overwritten_only_when_dead(name, model):
     check(Lambda(model, nn.Linear(8, 8), nn.Linear(8, 8)), x, others=[x])
 
 
+def test_an_addend_that_is_a_view_leaves_its_base_alone(name):
+    """Each view is dense and has no other reader, so only its base forbids the overwriting."""
+
+    def model(x, z, a, b):
+        base = z.cumsum(2)
+        y = (b(x) + base.flatten(1)).softmax(1)
+        return (a(y) + z.flatten(1)).softmax(1), y.view_as(base) * base
+
+    inputs = torch.randn(6, 8), torch.randn(6, 2, 4)
+    check(Lambda(model, nn.Linear(8, 8), nn.Linear(8, 8)), *inputs, others=[inputs])
+
+
 def test_our_kernel_writes_into_a_concat(prefer):
     prefer("own")
     model = Lambda(
