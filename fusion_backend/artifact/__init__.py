@@ -2,6 +2,7 @@
 
 container.py   safetensors, the checksum, atomic writing, sealed copies
 values.py      Python's plain values as JSON
+objects.py     the user's objects, as records and descriptions
 weights.py     constants as tensors
 graphs.py      nodes, fused ones too
 operators.py   the nodes that run in torch, and which of them a file may hold

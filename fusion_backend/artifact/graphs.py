@@ -7,7 +7,7 @@ from typing import Any
 
 from fusion_backend.artifact import values
 from fusion_backend.artifact.values import Json, expect, part, typed
-from fusion_backend.artifact.weights import WeightWriter, decode_dtype
+from fusion_backend.artifact.weights import WeightWriter, decode_dtype, encode_dtype
 from fusion_backend.calling.arguments import Described
 from fusion_backend.errors import ArtifactError
 from fusion_backend.graph import Fusion, Graph, Node
@@ -25,7 +25,8 @@ def encode_graph(graph: Graph, weights: WeightWriter) -> Json:
         return [weights.key(node) if node.is_constant else places[node] for node in nodes]
 
     def value(node: Node) -> Json:
-        return {"name": node.name, "dtype": node.dtype, "shape": values.encode_shape(node.shape)}
+        shape = values.encode_shape(node.shape)
+        return {"name": node.name, "dtype": encode_dtype(node), "shape": shape}
 
     nodes = [
         {

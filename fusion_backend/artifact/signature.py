@@ -2,11 +2,13 @@
 
 import dataclasses
 import inspect
+import logging
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fusion_backend.artifact import values
+from fusion_backend.artifact.objects import decode_object, encode_frozen, encode_shown, plain_key
 from fusion_backend.artifact.values import Json, expect, part, tagged, typed
 from fusion_backend.artifact.weights import WeightWriter, decode_dtype
 from fusion_backend.calling.arguments import (
@@ -29,7 +31,6 @@ from fusion_backend.calling.results import (
     Output,
     Result,
     Squeezed,
-    open_container,
     outputs_of,
 )
 from fusion_backend.calling.shapes import Limits, Range, TensorSpec
@@ -47,7 +48,6 @@ _CONTAINERS: dict[str, tuple[type, Any]] = {
     "record": (Record, "entries"),
     "model_output": (Record, "keywords"),
 }
-_MAX_DEPTH = 8  # of objects within objects, which may well refer to one another
 
 
 def encode_interface(
@@ -58,7 +58,7 @@ def encode_interface(
     return {
         "parameters": [
             {"name": name, "kind": x.kind.name.lower()}
-            | ({} if x.default is x.empty else {"default": _encode_frozen(x.default)})
+            | ({} if x.default is x.empty else {"default": encode_frozen(x.default)})
             for name, x in arguments.parameters.parameters.items()
         ],
         "arguments": {name: _encode_argument(x, arguments) for name, x in arguments.given.items()},
@@ -70,7 +70,7 @@ def encode_interface(
         "outputs": list(interface.output_names),
         "updates": list(interface.updates.items()),
         "state": [weights.key(constant(array, x.dtype, x.name)) for x, array in buffers],
-        "attributes": {name: _encode_object(x) for name, x in interface.attributes.items()},
+        "attributes": {name: encode_shown(x) for name, x in interface.attributes.items()},
     }
 
 
@@ -98,7 +98,7 @@ def decode_interface(entry: Json, graph: Graph, constants: Mapping[str, Node]) -
         is_value = index in range(len(graph.outputs)) and graph.outputs[index].dtype != dtypes.TUPLE
         expect(is_value, f"it returns the output {index}, which its graph lacks")
 
-    attributes = {name: _decode_object(x) for name, x in part(entry, "attributes", dict).items()}
+    attributes = {name: decode_object(x) for name, x in part(entry, "attributes", dict).items()}
     expect(not any(name.startswith("_") for name in attributes), "it has a private attribute")
     return Interface(
         Arguments(parameters, given),
@@ -147,16 +147,16 @@ def _decode_limits(entry: Json, graph: Graph) -> Limits:
 
 
 def _decode_parameter(entry: Json) -> inspect.Parameter:
-    default = _decode_object(entry["default"]) if "default" in entry else inspect.Parameter.empty
+    default = decode_object(entry["default"]) if "default" in entry else inspect.Parameter.empty
     return inspect.Parameter(part(entry, "name", str), _KINDS[entry["kind"]], default=default)
 
 
 def _encode_argument(argument: Argument, arguments: Arguments) -> Json:
     content: dict[str, Json] = {"name": argument.name}
     if isinstance(argument, Frozen):
-        content["value"] = _encode_frozen(argument.value)
+        content["value"] = encode_frozen(argument.value)
         # What cannot be told from its like can still be left out, if it is the default.
-        can_be_given = same_value(argument.value, _decode_object(content["value"]))
+        can_be_given = same_value(argument.value, decode_object(content["value"]))
         expect(
             can_be_given or same_value(arguments._default(argument.name), argument.value),
             f"its argument {argument.name!r} is a {type(argument.value).__name__}, which a file "
@@ -168,10 +168,11 @@ def _encode_argument(argument: Argument, arguments: Arguments) -> Json:
         content["fields"] = {k: _encode_argument(x, arguments) for k, x in argument.fields.items()}
     elif isinstance(argument, Entries):
         content["entries"] = [
-            [values.encode(key), _encode_argument(x, arguments)]
+            [values.encode(plain_key(key)), _encode_argument(x, arguments)]
             for key, x in argument.entries.items()
         ]
-        content |= {"absent": values.encode(argument.absent), "exhaustive": argument.exhaustive}
+        absent = frozenset(map(plain_key, argument.absent))
+        content |= {"absent": values.encode(absent), "exhaustive": argument.exhaustive}
     return {type(argument).__name__.lower(): content}
 
 
@@ -181,7 +182,7 @@ def _decode_argument(entry: Json) -> Argument:
     if kind == "tensor":
         return Tensor(name)
     if kind == "frozen":
-        return Frozen(name, _decode_object(content["value"]))
+        return Frozen(name, decode_object(content["value"]))
     if kind == "items":
         return Items(name, tuple(map(_decode_argument, part(content, "items", list))))
     if kind == "fields":
@@ -207,7 +208,7 @@ def _encode_result(result: Result) -> Json:
     if isinstance(result, Output):
         return {type(result).__name__.lower(): result.index}
     if isinstance(result, Fixed):
-        return {"fixed": _encode_object(result.value)}
+        return {"fixed": encode_shown(result.value, _warn_of_loss)}
     kind, parts = _container_kind(result), dict(result.parts)
     if kind == "named_tuple" and result.cls is not NamedItems:
         parts = dict(zip(_field_names(result.cls), parts.values(), strict=True))
@@ -215,7 +216,20 @@ def _encode_result(result: Result) -> Json:
         parts |= {
             x.name: Fixed(None) for x in dataclasses.fields(result.cls) if x.name not in parts
         }
-    return {kind: [[_encode_object(key), _encode_result(x)] for key, x in parts.items()]}
+    keys = [encode_frozen(plain_key(key)) for key in parts]
+    expect(
+        len(set(map(decode_object, keys))) == len(keys),
+        f"a file cannot tell the keys of its result apart: {list(parts)}. Use text or numbers",
+    )
+    return {kind: list(zip(keys, map(_encode_result, parts.values()), strict=True))}
+
+
+def _warn_of_loss(described: Described) -> None:
+    logging.getLogger("fusion_backend").warning(
+        "the result holds a %s, which a file cannot: the loaded model returns %r in its place",
+        described.kind,
+        described,
+    )
 
 
 def _container_kind(result: Container) -> str:
@@ -240,46 +254,10 @@ def _decode_result(entry: Json) -> Result:
     if kind in _OUTPUTS:
         return _OUTPUTS[kind](typed(content, int, "an output"))
     if kind == "fixed":
-        return Fixed(_decode_object(content))
+        return Fixed(decode_object(content))
     expect(kind in _CONTAINERS, f"{kind!r} is no kind of result")
     cls, style = _CONTAINERS[kind]
-    parts = {_decode_object(key): _decode_result(x) for key, x in typed(content, list, "a result")}
+    parts = {decode_object(key): _decode_result(x) for key, x in typed(content, list, "a result")}
     are_named = cls not in (Record, NamedItems) or all(type(key) is str for key in parts)
     expect(are_named, "a field of its result has no name")
     return Container(cls, style, parts)
-
-
-def _encode_frozen(value: Any) -> Json:
-    """A value that a call's is compared with."""
-    return values.encode(value, lambda x: {"described": dataclasses.astuple(Described.of(x))})
-
-
-def _encode_object(value: Any, parents: tuple[int, ...] = ()) -> Json:
-    """A value that is only shown to the caller. An object keeps its public attributes."""
-
-    def other(x: Any) -> Json:
-        opened = None if Described.of(x).text or isinstance(x, Described) else open_container(x)
-        if opened is None or id(x) in parents or len(parents) == _MAX_DEPTH:
-            return _encode_frozen(x)
-        _, style, parts = opened
-        inside = (*parents, id(x))
-        if style in ("items", "positional"):
-            return _encode_object((list if isinstance(x, list) else tuple)(x), inside)
-        if not all(type(key) is str for key in parts):
-            return _encode_object(dict(parts), inside)
-        public = (key for key in parts if not key.startswith("_"))
-        return {"record": {key: _encode_object(parts[key], inside) for key in public}}
-
-    return values.encode(value, other)
-
-
-def _decode_object(value: Json) -> Any:
-    def other(kind: str, content: Json) -> Any:
-        match kind, content:
-            case "described", [str(type_name), str(text)]:
-                return Described(type_name, text)
-            case "record", dict():
-                return Record({key: _decode_object(x) for key, x in content.items()})
-        return values.unknown(kind, content)
-
-    return values.decode(value, other)

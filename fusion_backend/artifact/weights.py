@@ -13,11 +13,19 @@ from fusion_backend.graph import Array, Node, dtypes
 _RARE = re.compile(r"uint(16|32|64)|complex(64|128)|float8_e[458]m[023](fn|fnu|fnuz)?")
 
 
+def encode_dtype(node: Node) -> str:
+    expect(_is_known(node.dtype), f"{node.name!r} is {node.dtype}, which a file cannot hold")
+    return node.dtype
+
+
 def decode_dtype(owner: Json) -> str:
     dtype = part(owner, "dtype", str)
-    is_known = dtype in dtypes.PLAIN or dtype in (dtypes.TUPLE, dtypes.SCALAR)
-    expect(is_known or _RARE.fullmatch(dtype), f"{dtype!r} is no dtype")
+    expect(_is_known(dtype), f"{dtype!r} is no dtype")
     return dtype
+
+
+def _is_known(dtype: str) -> bool:
+    return dtype in (*dtypes.PLAIN, dtypes.TUPLE, dtypes.SCALAR) or bool(_RARE.fullmatch(dtype))
 
 
 def _stored(array: Array, dtype: str) -> Array:
@@ -41,8 +49,8 @@ class WeightWriter:
             while not key or key in self.constants or key == "__metadata__":
                 key = f"{key}#{len(self.constants)}"
             self._keys[node] = key
-            tensor = self._store(node, key)
-            self.constants[key] = {"name": node.name, "dtype": node.dtype, "tensor": tensor}
+            dtype, tensor = encode_dtype(node), self._store(node, key)
+            self.constants[key] = {"name": node.name, "dtype": dtype, "tensor": tensor}
         return self._keys[node]
 
     def _store(self, node: Node, key: str) -> str:

@@ -259,3 +259,48 @@ def test_plugins_node_runs_its_subgraph_where_the_plugin_is_absent(
     torch.testing.assert_close(loaded(columns(3)).hidden, ranker(columns(3)).hidden)
     assert "not installed" in loaded.report().declined[-1].reason
     assert "'marked'" in caplog.text
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    name: str
+
+
+class Task(enum.StrEnum):
+    CLICK, BUY = "click", "buy"
+
+
+def test_no_attribute_keeps_a_file_from_being_saved_or_loaded(reload):
+    model, loop = Lambda(torch.neg), {}
+    loop["again"] = loop
+    model.config = SimpleNamespace(width=3, sparse={Feature("age")}, loop=loop)
+    model.widths = {Feature("age"): 4, Task.BUY: 2}
+    module = reload(fb.optimize(model, torch.ones(2))).as_module()
+    assert (module.config.width, module.widths[Task.BUY]) == (3, 2)
+
+
+def test_members_of_an_enum_still_find_their_entries(reload):
+    x = torch.randn(3)
+    loaded = reload(fb.optimize(lambda row: {Task.BUY: -row[Task.CLICK]}, {Task.CLICK: x}))
+    assert torch.equal(loaded({Task.CLICK: x})[Task.BUY], -x)
+
+
+def test_constant_of_the_result_is_not_lost_in_silence(reload, caplog):
+    labels, facts = np.arange(2), collections.OrderedDict(_id=7)
+    loaded = reload(fb.optimize(lambda x: (-x, facts, x.dtype, labels), torch.ones(2)))
+    assert loaded(torch.ones(2))[1] == facts
+    (warning,) = (text for text in caplog.messages if "the result holds" in text)
+    assert "numpy.ndarray" in warning
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (lambda x: {Feature("a"): x + 1, Feature("b"): -x}, "keys of its result"),
+        (lambda x: x.to(torch.complex32).real, "'cast_0' is complex32"),
+    ],
+)
+def test_what_would_not_load_is_not_saved(tmp_path, model, cause):
+    with pytest.raises(fb.ArtifactError, match=f"cannot save .*{cause}"):
+        fb.optimize(model, torch.ones(2)).save(tmp_path / "model.fused")
