@@ -11,7 +11,7 @@ from fusion_backend.graph import Graph, Node
 from fusion_backend.model import FusedModel
 from fusion_backend.report import Declined, Report, Trial, fused_nodes
 from fusion_backend.runtime.program import list_torch_ops
-from fusion_backend.subgraph.backends import roll_back, run_backends
+from fusion_backend.subgraph.backends import roll_back, run_backends, warn_of_unknown_patterns
 from fusion_backend.subgraph.registry import NONE
 
 
@@ -52,7 +52,9 @@ class Symbol:
         """Make it callable here. A symbol that has had no backend gets the environment's first."""
         if not self._backends or options.get("backend"):
             return FusedModel(self.get_backend_symbol(**options), options)
-        graph = roll_back(self._graph, config.resolve(options))
+        settings = config.resolve(options)
+        warn_of_unknown_patterns(self._graph, settings)
+        graph = roll_back(self._graph, settings)
         rolled_back = self if graph is self._graph else replace(self, _graph=graph)
         return FusedModel(rolled_back._keeping(options), options)
 

@@ -21,7 +21,7 @@ from fusion_backend.graph.consistency import Inconsistent, ShapeCheck, check_str
 from fusion_backend.graph.ops import INT8_OPS
 from fusion_backend.model import FusedModel
 from fusion_backend.report import Declined, Trial
-from fusion_backend.subgraph.backends import choose_backends, warn_of_unknown_patterns
+from fusion_backend.subgraph.backends import choose_backends
 from fusion_backend.subgraph.registry import NONE
 from fusion_backend.symbol import Symbol
 
@@ -124,9 +124,7 @@ def _bind(contents: Contents, backend: str | None, options: Mapping[str, Any]) -
         symbol = _decode(contents)
         # To run a backend again could fuse more, and a variable left at ONEDNN must change nothing.
         if "backend" in settings.sources and not set(chosen) <= {*_in_force(symbol._backends)}:
-            symbol = symbol.get_backend_symbol(backend, **options)
-        else:
-            warn_of_unknown_patterns(symbol._graph, settings)
+            return symbol.bind(backend=chosen, **options)
         return symbol.bind(**options)
 
 

@@ -169,8 +169,9 @@ def test_a_mistake_in_the_files(run, saved, arguments, status, message):
 
 
 def test_a_misspelt_pattern_is_not_taken_for_a_rollback(saved, caplog):
-    fb.load(saved("ranker"), disable_patterns=["fully_conected"])
-    assert "names no pattern. Did you mean fully_connected?" in caplog.text
+    misspelt = {"disable_patterns": ["fully_conected"]}
+    fb.load(saved("ranker"), **misspelt).symbol.bind(**misspelt)
+    assert caplog.text.count("names no pattern. Did you mean fully_connected?") == 2
 
 
 def test_the_server_blames_no_file_for_a_wrong_backend(run, saved):
