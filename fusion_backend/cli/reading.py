@@ -18,7 +18,7 @@ from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.values import conform
 from fusion_backend.errors import InputError, suggest
 from fusion_backend.graph import Array
-from fusion_backend.serving.tensors import DATATYPES, Datatype, Signature
+from fusion_backend.serving.tensors import DATATYPES, Datatype, Signature, finite_float
 
 # What a file holds, under its name. None stands for the next input that has no value yet.
 _Entry: TypeAlias = tuple[str | None, Any]
@@ -95,13 +95,8 @@ def _parse(path: str, content: bytes) -> Any:
             raise ValueError(f"the key {twice[0]!r} is given twice")
         return dict(pairs)
 
-    def finite(text: str) -> float:
-        if math.isinf(number := float(text)):
-            raise ValueError(f"{text} is too large a number")
-        return number
-
     try:
-        return json.loads(content, object_pairs_hook=unique, parse_float=finite)
+        return json.loads(content, object_pairs_hook=unique, parse_float=finite_float)
     except ValueError as error:
         raise InputError(f"{path!r} is not .npz, .npy or valid JSON: {error}") from None
     except RecursionError:

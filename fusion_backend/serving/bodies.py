@@ -13,7 +13,7 @@ import orjson
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Array, dtypes
 from fusion_backend.serving.refusal import Refusal, quote
-from fusion_backend.serving.tensors import Signature, describe
+from fusion_backend.serving.tensors import Signature, describe, finite_float
 
 MAX_CONTAINERS = 1 << 20  # arrays and objects: two bytes of JSON each, but 64 of memory
 MAX_NESTING = 1024  # where the parser stops
@@ -121,17 +121,11 @@ def _parse(text: bytes) -> Any:
         pass
     # The slower parser also takes a byte-order mark, UTF-16, and the bare NaN that Python writes.
     try:
-        return json.loads(text, parse_float=_finite)
+        return json.loads(text, parse_float=finite_float)
     except RecursionError:
         raise InputError(f"the JSON is nested past the limit of {MAX_NESTING} levels") from None
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
-
-
-def _finite(text: str) -> float:
-    if math.isinf(value := float(text)):
-        raise ValueError(f"the number {quote(text)} is too large")
-    return value
 
 
 def _inputs(entries: list[Any], body: bytes, start: int) -> Iterator[tuple[Any, Any, Any, Any]]:

@@ -35,6 +35,14 @@ DATATYPES = {
 NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 _EXACT = 2**53  # beyond this, a float no longer says which integer was meant
+_PAST_BFLOAT16 = 2.0**128 - 2.0**119  # the least that rounds to infinity
+
+
+def finite_float(text: str) -> float:
+    """For `json.loads`, which would read 1e999 as infinity."""
+    if math.isinf(value := float(text)):
+        raise ValueError(f"the number {quote(text)[1:-1]} is too large")
+    return value
 
 
 class Datatype:
@@ -69,11 +77,17 @@ class Datatype:
         try:
             array = np.ndarray(shape, self._packed, struct.pack(f"<{count}{self._code}", *values))
         except (struct.error, OverflowError):
-            value = next(value for value in values if not self._holds(value))
-            raise InputError(
-                f"input {name!r} holds {quote(value)}, which is outside the range of {self.name}"
-            ) from None
-        return array.astype(self.numpy) if self.name == "BF16" else array
+            raise self._outside(name, next(x for x in values if not self._holds(x))) from None
+        if self.name != "BF16":
+            return array
+        if (overflows := np.isfinite(array) & (abs(array) >= _PAST_BFLOAT16)).any():
+            raise self._outside(name, values[overflows.argmax()])
+        return array.astype(self.numpy)
+
+    def _outside(self, name: str, value: Any) -> InputError:
+        return InputError(
+            f"input {name!r} holds {quote(value)}, which is outside the range of {self.name}"
+        )
 
     def _number(self, name: str, value: Any) -> Any:
         """A value of another type serves where it says the same: 3.0 for 3, and 1 for true."""

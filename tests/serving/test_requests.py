@@ -177,6 +177,18 @@ def test_an_integer_is_never_rounded_or_wrapped(value, status):
     assert Routes(stub(dtype="int64"))({"inputs": [given]}).status == status
 
 
+@pytest.mark.parametrize(
+    ("dtype", "largest", "past"), [("float16", 65519, 65520), ("bfloat16", 3.396e38, 3.397e38)]
+)
+def test_a_number_is_never_rounded_to_infinity(dtype, largest, past):
+    def send(value):
+        given = {"name": "x", "datatype": DATATYPES[dtype][0], "shape": [1, 2]}
+        return Routes(stub(dtype=dtype))({"inputs": [given | {"data": ["Infinity", value]}]}).json
+
+    assert np.isfinite(send(-largest)["outputs"][0]["data"][1])
+    assert f"holds {-past}, which is outside the range" in send(-past)["error"]
+
+
 def test_numbers_that_json_lacks_are_spelled_out():
     reply = Routes(stub())(request(x=np.float32([[np.nan, np.inf, -np.inf, 2]])))
     assert reply.json["outputs"][0]["data"] == ["NaN", "Infinity", "-Infinity", 2]
