@@ -17,7 +17,7 @@ import torch
 
 from fusion_backend.runtime import memory
 from tests.differential.blocks import write_program
-from tests.differential.check import check
+from tests.differential.check import check, unreached
 
 
 def main():
@@ -55,6 +55,7 @@ def main():
     print(
         f"{arguments.graphs} graphs, {len(sources)} distinct, in {time.process_time():.0f} s of CPU"
     )
+    print(f"Patterns that no graph reached: {', '.join(unreached(reached)) or 'none'}")
     print(f"Seeds that fail: {failed or 'none'}")
     return bool(failed)
 

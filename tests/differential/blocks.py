@@ -306,9 +306,21 @@ def between_convs(w):
         y = f"{w.part(f'nn.Conv2d({x.size(1)}, {width}, 3, padding=1)')}({x})"
         return w.let(y + w.pick(".relu()", ""))
 
+    form = w.pick(
+        "avg_pool2d({}, 3, 1, 1)",
+        "avg_pool2d({}, 3, 1, 1, count_include_pad=False)",
+        "avg_pool2d({}, 2, ceil_mode=True)",
+        "adaptive_avg_pool2d({}, (3, 1))",
+        "max_pool2d({}, 3, 1, 1)",
+    )
     y = layer(x)
-    pooled = w.let(f"F.{w.pick('avg', 'max')}_pool2d({y}, 3, 1, 1)")
-    layer(w.let(w.either(pooled, "+", y)) if w.chance(0.5) else pooled)
+    result = w.let(f"F.{form.format(y)}")
+    if w.chance(0.6):
+        # A pool takes in the step from bytes only where no sum reads its input too.
+        is_shared = result.shape == y.shape and w.chance(0.4)
+        other = y if is_shared else w.let(f"F.{form.format(layer(x))}")
+        result = w.let(w.either(result, "+", other))
+    layer(result)
 
 
 @block(2)

@@ -13,7 +13,9 @@ import torch
 
 import fusion_backend as fb
 from fusion_backend.frontend.tolerance import Reference
+from fusion_backend.graph.consistency import every_node
 from fusion_backend.runtime.tuner import Tuner
+from fusion_backend.subgraph import registry
 from tests.differential.calls import Call
 from tests.differential.programs import CALLS
 from tests.differential.recorder import in_place_of_export
@@ -36,6 +38,16 @@ def check(program, *, exported):
         run = _Check(program)
         (run.with_free_sizes if exported else run.with_fixed_sizes)()
     return run.reached
+
+
+def unreached(reached):
+    """The patterns that are absent from a count."""
+    return sorted(name for name in registry.pattern_names() if not reached[f"pattern {name}"])
+
+
+def patterns_of(symbol):
+    """With those inside others: `folded_quantize` takes in most int8 pools and sums."""
+    return {node._fusion.pattern for node in every_node(symbol._graph) if node._fusion}
 
 
 class _Check:
@@ -144,9 +156,8 @@ class _Check:
         self.count(fast)
 
     def count(self, fast):
-        report = fast.report()
-        reached = [f"pattern {x.pattern}" for x in report.fused]
-        reached += [f"kernel {x.kernel}" for x in report.kernels if "torch:" not in x.kernel]
+        reached = [f"pattern {name}" for name in patterns_of(fast.symbol)]
+        reached += [f"kernel {x.kernel}" for x in fast.report().kernels if "torch:" not in x.kernel]
         self.reached |= Counter(set(reached))
 
     def compare_call(self, name, fast, call, reference):

@@ -2,16 +2,16 @@
 
 import contextlib
 import random
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fusion_backend as fb
-from fusion_backend.subgraph import registry
 from tests.differential.blocks import BLOCKS, write_program
 from tests.differential.calls import Call
-from tests.differential.check import check
+from tests.differential.check import check, patterns_of, unreached
 from tests.differential.recorder import in_place_of_export
 
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
@@ -62,15 +62,19 @@ def patterns_in(program):
     with contextlib.suppress(fb.InputError):  # a value has no finite range
         int8 = fb.quantization.quantize_symbol(fused, [example(program)], quantize_mode="full")
         symbols.append(int8.get_backend_symbol("ONEDNN_QUANTIZE"))
-    return {node._fusion.pattern for x in symbols for node in x.nodes if node._fusion}
+    return set().union(*map(patterns_of, symbols))
 
 
 def test_the_models_reach_every_pattern():
-    missing = set(registry.pattern_names())
+    """By the long run's own count, over those of its first models that could add to it."""
+    reached = Counter()
     for seed in range(500):
-        if missing and not (program := write_program(random.Random(seed))).mutates:
-            missing -= patterns_in(program)
-    assert not missing
+        if not (missing := unreached(reached)):
+            break
+        program = write_program(random.Random(seed))
+        if not program.mutates and patterns_in(program).intersection(missing):
+            reached += check(program, exported=False)
+    assert not unreached(reached)
 
 
 @pytest.mark.slow
