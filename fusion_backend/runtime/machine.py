@@ -28,7 +28,10 @@ class Machine:
         self._shared: dict[Hashable, Any] = {}
 
     def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
-        """What `make` gave the first time. It is kept for good, so no key may hold a free size."""
+        """What `make` gave the first time, so the key must hold all that `make` depends on.
+
+        It is kept for good, so no key may hold a free size.
+        """
         if key not in self._shared:
             self._shared[key] = make()
         made: _T = self._shared[key]

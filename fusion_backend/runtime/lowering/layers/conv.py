@@ -8,7 +8,7 @@ import numpy as np
 
 from fusion_backend import native
 from fusion_backend.decline import require
-from fusion_backend.graph import Array, Node
+from fusion_backend.graph import Node
 from fusion_backend.graph.dims import dims_in
 from fusion_backend.onednn import Arg, Implementation, Layout, PostOp, Window
 from fusion_backend.runtime.builder import PlanBuilder
@@ -147,11 +147,8 @@ class _Convolution:
         return whole
 
     def _weights(self, builder: PlanBuilder, layout: Layout, threads: int) -> View:
-        def arrange(weight: Array) -> Array:
-            return weight.reshape(self._grouped_shape).transpose(self._axes).reshape(layout.shape)
-
         if self.weight.is_constant:
-            return packed(builder, self.weight, layout, arrange)
+            return packed(builder, self.weight, layout, self._grouped_shape, self._axes)
         library = library_of(builder)
         grouped = builder.reshape(builder.view(self.weight), self._grouped_shape)
         plain = builder.dense(builder.reshape(grouped.permute(self._axes), layout.shape))

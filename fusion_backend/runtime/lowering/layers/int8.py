@@ -82,7 +82,8 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int) -> No
 
     widths = native.int8_panel_widths()
     panels, sums = builder.machine.shared(
-        ("int8 panels", node.inputs[1], widths), lambda: _pack(node, *widths)
+        ("int8 panels", node.inputs[1], int8.joins_last_taps(node), widths),
+        lambda: _pack(node, *widths),
     )
     numbers = builder.machine.shared(
         ("int8 numbers", node, epilogue.taken), lambda: _numbers(node, sums, epilogue, widths[0])

@@ -26,13 +26,17 @@ def packed(
     builder: PlanBuilder,
     weight: Node,
     layout: Layout,
-    arrange: Callable[[Array], Array] = lambda array: array,
+    shape: tuple[int, ...] | None = None,
+    axes: tuple[int, ...] | None = None,
 ) -> View:
-    """A constant in `layout`, which all plans share. `arrange` gives it the layout's shape."""
-    library, threads = library_of(builder), builder.machine.threads
-    array = builder.machine.shared(
-        ("packed", weight, layout), lambda: library.pack(arrange(weight.value), layout, threads)
-    )
+    """A constant in `layout`, which all plans share. It is first given `shape`, then `axes`."""
+
+    def pack() -> Array:
+        value = weight.value.reshape(shape).transpose(axes) if shape else weight.value
+        return library_of(builder).pack(value.reshape(layout.shape), layout, threads)
+
+    threads = builder.machine.threads
+    array = builder.machine.shared(("packed", weight, layout, shape, axes), pack)
     return builder.constant(array.view(dtypes.storage(layout.dtype)), layout.dtype)
 
 

@@ -37,6 +37,16 @@ def test_each_kind_at_other_sizes_and_with_a_nan(kind):
     check(nn.Sequential(layer, nn.ReLU()), x, others=[other, spoiled])
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("channels", [4, 32])
+def test_a_weight_that_a_convolution_and_its_transpose_share(channels, groups):
+    def tied(x, layer):
+        return F.conv_transpose2d(layer(x).relu(), layer.weight, None, 2, 1, 1, groups)
+
+    layer = nn.Conv2d(channels, channels, 3, 2, 1, groups=groups)
+    check(Lambda(tied, layer), torch.randn(2, channels, 8, 8))
+
+
 def test_a_layer_that_falls_to_a_plain_gemm_keeps_nan_through_a_sigmoid():
     x = torch.randn(1, 2, 8)
     x[0, 1, 3] = math.nan
