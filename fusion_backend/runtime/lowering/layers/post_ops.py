@@ -61,7 +61,8 @@ def translate(
 
 def _unary(builder: PlanBuilder, library: Library, node: Node) -> Bound | None:
     if node.op == "relu":
-        return Bound(PRelu(), (Arg.WEIGHTS, builder.constant(np.zeros(1, np.float32))))
+        # A slope of +0 would make -0 of a negative number, whose reciprocal is -inf.
+        return Bound(PRelu(), (Arg.WEIGHTS, builder.constant(np.full(1, -0.0, np.float32))))
     op, attrs, immediates = node.op, node.attrs, tuple[float, ...]()
     if op == "gelu" and attrs["approximate"] == "tanh":
         op = "gelu_tanh"

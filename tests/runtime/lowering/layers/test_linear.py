@@ -86,6 +86,10 @@ def test_each_activation_keeps_a_nan_in_its_row(name):
     check(model, x, others=[spoiled])
 
 
+def test_relu_gives_a_positive_zero(name):
+    check(Lambda(lambda x, fc: 1 / fc(x).relu() > 0, nn.Linear(8, 40)), torch.randn(9, 8))
+
+
 def test_the_probe_tells_a_post_op_that_loses_nan(library):
     assert agrees_with_ours(library, Eltwise("abs"), "abs")
     assert not agrees_with_ours(library, Eltwise("abs"), "square")
