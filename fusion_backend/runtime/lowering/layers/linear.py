@@ -33,8 +33,8 @@ from fusion_backend.runtime.views import View
 _TYPICAL_ROWS = 256
 # With fewer rows, reading the weights takes longer than multiplying by them.
 _MEMORY_BOUND_ROWS = 4
-# On AVX2 our kernel is faster up to so many rows, as it costs less to start, and on weights that
-# the second-level cache does not hold, as it fetches them ahead of their use.
+# Our kernel is faster up to so many rows, as it costs less to start, and on weights that the
+# second-level cache does not hold, as it fetches them ahead of their use.
 _FEW_ROWS = 64
 _CACHED_BYTES = 512 << 10
 # With so few inputs or outputs, a layer is little more than one pass over its rows.
@@ -44,11 +44,7 @@ _THIN = 16
 def prefers_own_kernel(rows: int, depth: int, columns: int) -> bool:
     if native.isa() == "portable":
         return False
-    if columns <= _THIN:
-        return True
-    if native.isa() == "avx2":
-        return rows <= _FEW_ROWS or depth <= _THIN or 4 * depth * columns > _CACHED_BYTES
-    return rows <= _MEMORY_BOUND_ROWS
+    return rows <= _FEW_ROWS or min(depth, columns) <= _THIN or 4 * depth * columns > _CACHED_BYTES
 
 
 def work_of(rows: int, depth: int, columns: int) -> int:
