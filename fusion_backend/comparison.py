@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fusion_backend import config
+from fusion_backend import config, native
 from fusion_backend.api import capture
 from fusion_backend.calling.tensors import is_torch, plain
 from fusion_backend.errors import FusionError
@@ -15,6 +15,7 @@ from fusion_backend.graph.inline import inline
 from fusion_backend.model import FusedModel
 from fusion_backend.report import columns
 from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
 from fusion_backend.symbol import Symbol
 
@@ -155,7 +156,10 @@ class _Side:
 
     def _run(self, graph: Graph, tensors: Sequence[Any]) -> list[Any]:
         program = Program(graph, Machine(self._options), native=self._is_native)
-        return program.run(tensors, self._sizes, as_torch=True)
+        try:
+            return program.run(tensors, self._sizes, as_torch=True)
+        except native.IdError as error:
+            raise explain(error) from None
 
 
 def _identity(node: Node) -> tuple[str, str]:

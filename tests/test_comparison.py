@@ -79,3 +79,9 @@ def test_nodes_are_paired_where_common_ones_were_not_merged():
     rows = fb.compare(forward, fb.optimize(forward, x, node_elimination=False), x)
     assert len(rows.nodes) == 3
     assert rows.worst.added < 1e-6
+
+
+def test_a_bad_id_gets_the_error_of_a_call():
+    symbol = fb.capture(nn.Embedding(3, 2).eval(), torch.tensor([0, 1]))
+    with pytest.raises(fb.IdOutOfRangeError, match="id 7 is outside table"):
+        fb.compare(symbol, symbol.bind(), torch.tensor([0, 7]))
