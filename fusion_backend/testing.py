@@ -49,9 +49,10 @@ def check_fusion(
         )
 
     keywords = example_kwargs or {}
-    for inputs in (keywords if example_inputs is None else example_inputs, *other_inputs):
+    has_no_args = example_inputs is None or (type(example_inputs) is tuple and not example_inputs)
+    for inputs in (keywords if has_no_args else example_inputs, *other_inputs):
         args = inputs if type(inputs) is tuple else (inputs,)
-        call = ((), inputs) if example_inputs is None else (args, keywords)
+        call = ((), inputs) if has_no_args and isinstance(inputs, Mapping) else (args, keywords)
         theirs, ours = copy.deepcopy(call), copy.deepcopy(call)
         with inference():
             expected = model(*theirs[0], **theirs[1])

@@ -106,3 +106,9 @@ def test_reference_kernel_fails(name):
         pytest.raises(AssertionError, match="reference kernels"),
     ):
         check_fusion(lambda x: x.relu(), X, expect={})
+
+
+@pytest.mark.parametrize("no_args", [None, ()])
+def test_other_inputs_are_keywords_where_the_example_has_only_those(no_args):
+    example, other = {"x": torch.randn(3)}, {"x": torch.randn(5)}
+    fb.testing.check_fusion(lambda x: -x, no_args, example, expect={}, other_inputs=[other])
