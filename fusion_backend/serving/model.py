@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from fusion_backend import artifact
 from fusion_backend.calling.values import batch_names, made_up
-from fusion_backend.errors import InputError
+from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import Array, Shape, dtypes
 from fusion_backend.graph.dims import dims_in, evaluate
 from fusion_backend.graph.rows import why_rows_interact
@@ -63,6 +63,8 @@ def load(snapshot: Snapshot, settings: Settings, options: Mapping[str, Any]) -> 
 
 
 def adapt(fused: FusedModel, has_independent_rows: bool = False) -> Model:
+    if not fused.inputs:
+        raise FusionError("the model takes no tensor, and only one that does can be served")
     interface, graph = fused.symbol._interface, fused.symbol._graph
     places = [output.index for output in interface.output_names.values()]
     free = set(interface.limits.ranges)

@@ -194,6 +194,11 @@ def test_numbers_that_json_lacks_are_spelled_out():
     assert reply.json["outputs"][0]["data"] == ["NaN", "Infinity", "-Infinity", 2]
 
 
+def test_a_model_with_no_input_is_refused_as_it_loads():
+    with pytest.raises(fb.FusionError, match="takes no tensor"):
+        adapt(fb.optimize(lambda: torch.ones(2), ()))
+
+
 def test_outputs_are_chosen_by_name_and_the_id_comes_back():
     model = adapt(fb.optimize(lambda x: {"up": x + 1, "down": x - 1}, torch.ones(2)))
     asked = request(x=np.float32([5])) | {"outputs": [{"name": "down"}], "id": 'a"\n'}
