@@ -12,7 +12,6 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from fusion_backend.calling.values import as_call
 from fusion_backend.cli.flags import Inputs, Json, Model, Sizes, with_options
 from fusion_backend.cli.models import Source, open_model
 from fusion_backend.cli.output import column, make_console, make_table, progress
@@ -73,9 +72,8 @@ def _eager(
 
     torch.set_num_threads(fast._machine.threads)
     tensors = [to_tensor(array.copy()) for array in sample.tensors.values()]
-    args, kwargs = as_call(fast._interface.arguments, tensors)
     with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
-        yield {"eager": partial(source.model, *args, **kwargs)}
+        yield {"eager": source.call_on(fast.symbol, tensors)}
 
 
 def _race(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, list[float]]:

@@ -3,17 +3,23 @@
 import contextlib
 import importlib
 import importlib.util
+import itertools
 import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import fusion_backend as fb
 from fusion_backend import config
+from fusion_backend.calling.results import Output, describe
 from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.cli.output import progress
 from fusion_backend.errors import CaptureError, suggest
@@ -40,11 +46,27 @@ class Source:
 
         if self.is_exported and self.args is None:
             return None
-        args = self.args if type(self.args) is tuple else () if self.args is None else (self.args,)
-        tensors = symbol._interface.arguments.read(args, self.kwargs)
+        tensors = symbol._interface.arguments.read(*self._call)
         return [
             to_array(x).view(dtypes.numbers(dtype_name(x))) if is_torch(x) else x for x in tensors
         ]
+
+    def call_on(self, symbol: fb.Symbol, tensors: Sequence[Any]) -> Callable[[], Any]:
+        """The example's call with other tensors. The model may need its arguments' own classes."""
+        places = defaultdict(list)
+        for index, tensor in enumerate(symbol._interface.arguments.read(*self._call)):
+            places[id(tensor)].append(index)
+        turns = {key: itertools.cycle(indices) for key, indices in places.items()}
+        form = describe(
+            self._call, lambda x: Output(next(turns[id(x)])) if id(x) in turns else None
+        )
+        args, kwargs = form.build(tensors)
+        return partial(self.model, *args, **kwargs)
+
+    @property
+    def _call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args = self.args if type(self.args) is tuple else () if self.args is None else (self.args,)
+        return args, dict(self.kwargs)
 
 
 def is_source(model: str) -> bool:
@@ -93,14 +115,7 @@ def _exported(path: str) -> Source:
 
 def _built(model: str) -> Source:
     module_name, _, name = model.rpartition(":")
-    folder = Path.cwd()
-    if module_name.endswith(".py"):
-        if not (path := Path(module_name)).is_file():
-            raise CaptureError(f"there is no file {module_name!r}")
-        folder, module_name = path.resolve().parent, path.stem
-    sys.path.insert(0, str(folder))
-    with _users_code(f"importing {module_name}"):
-        module = importlib.import_module(module_name)
+    module = _import_file(module_name) if module_name.endswith(".py") else _import(module_name)
     if not callable(function := getattr(module, name, None)):
         known = [x for x, value in vars(module).items() if callable(value) and x[0] != "_"]
         where = getattr(module, "__file__", None) or module_name
@@ -114,6 +129,30 @@ def _built(model: str) -> Source:
             "or (model, example_inputs, example_kwargs)"
         )
     return Source(result[0], result[1], (result[2] if result[2:] else None) or {})
+
+
+def _import(name: str) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))
+    with _users_code(f"importing {name}"):
+        return importlib.import_module(name)
+
+
+def _import_file(file: str) -> ModuleType:
+    """By its path: its name may hold a dot, be a link's, or be that of another module."""
+    if not Path(file).is_file():
+        raise CaptureError(f"there is no file {file!r}")
+    path = Path(file).resolve()
+    name = path.stem.replace(".", "_")
+    while name in sys.modules:
+        name += "_"
+    loader = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    sys.path.insert(0, str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with _users_code(f"importing {Path(file).stem}"):
+        loader.exec_module(module)
+    return module
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The inputs on which `bench` and `explain` time a model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from fusion_backend.cli.reading import read_inputs
 from fusion_backend.errors import InputError, suggest
 from fusion_backend.graph import Array, dims
 from fusion_backend.model import FusedModel
+
+_MOST_VALUES = 1 << 40  # in one input: past any memory, and short of what NumPy cannot count
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ def choose_sizes(limits: Limits, batch: int | None, settings: Sequence[str]) -> 
             hint = suggest(name, limits.ranges) if limits.ranges else "The model has none."
             raise typer.BadParameter(f"{name!r} is no free dimension. {hint}", param_hint="--size")
         sizes[name] = int(size)
+    for spec in limits.inputs:
+        shape = [size if isinstance(size, int) else sizes.get(size.text, 1) for size in spec.shape]
+        if math.prod(shape) > _MOST_VALUES:
+            raise typer.BadParameter(f"at these sizes, no memory holds input {spec.name!r}")
     return sizes
 
 

@@ -1,5 +1,8 @@
 """Functions that `module:function` can name."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
@@ -31,6 +34,27 @@ def columns():
 
     row = {name: torch.ones(2) for name in ("age", "hours")}
     return forward, (row, [torch.ones(2), torch.ones(2)]), {"scale": 2}
+
+
+class Pair(NamedTuple):
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+@dataclass
+class Row:
+    age: torch.Tensor
+
+    def scaled(self):
+        return self.age / 100
+
+
+def own_classes():
+    def forward(pair, row):
+        return pair.left * pair.right + row.scaled()
+
+    same = torch.ones(2)
+    return forward, (Pair(same, same), Row(torch.ones(2)))
 
 
 def logarithm():

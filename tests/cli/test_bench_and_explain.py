@@ -20,6 +20,12 @@ def test_bench_times_eager_too_at_each_batch(run):
         assert figures["median_seconds"] > 0
 
 
+def test_eager_gets_its_arguments_in_their_own_classes(run):
+    flags = "--batch 5 --seconds 0 --json"
+    code, out, _ = run("bench", "tests.cli.recipes:own_classes", *flags.split())
+    assert (code, json.loads(out)["runs"][0]["eager"]["calls"]) == (0, 5)
+
+
 def test_bench_prints_the_figures_of_its_times(run, monkeypatch):
     times = {"fused": [n * 1e-6 for n in range(1, 202)], "eager": [0.00202]}
     monkeypatch.setattr(bench, "_race", lambda calls, seconds: times)
@@ -71,6 +77,7 @@ def test_a_model_that_refuses_made_up_inputs_is_explained_without_times(run, sav
         ("--size d7=1", "'d7' is no free dimension"),
         ("--size d0", "expected such as d1=128"),
         ("--batch 0", "Invalid value for '--batch'"),
+        ("--batch 99999999999999999999", "no memory holds input 'ids'"),
         ("--seconds inf", "a finite number"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,18 @@ def test_a_file_in_another_folder_may_import_its_neighbours(run):
     Path("my models/some_net.py").write_text("from neighbour_of_net import logarithm as make")
     assert run("optimize", "my models/some_net.py:make", "-o", "m.fused")[0] == 0
     assert fb.load("m.fused")(torch.ones(1, 3)).tolist() == [[0, 0, 0]]
+
+
+@pytest.mark.parametrize("name", ["net.v2.py", "json.py", "link.py"])
+def test_the_file_that_is_named_is_the_one_that_runs(run, name):
+    Path("versions").mkdir()
+    Path("versions/link.py").write_text("from tests.cli.recipes import halves as make")
+    for file in ("net.v2.py", "json.py", "versions/second.py"):
+        Path(file).write_text("from tests.cli.recipes import logarithm as make")
+    Path("link.py").symlink_to("versions/second.py")
+    assert run("optimize", f"{name}:make", "-o", "m.fused")[0] == 0
+    assert fb.load("m.fused")(torch.ones(1, 3)).tolist() == [[0, 0, 0]]
+    assert sys.modules["json"] is json
 
 
 @pytest.mark.parametrize(
