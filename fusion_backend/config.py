@@ -95,7 +95,7 @@ SETTINGS = (
         ("FUSION_STRICT",),
         _switch,
         False,
-        "Raise where a node would run in torch, or oneDNN is missing.",
+        "Raise where a node would run in torch, oneDNN is missing or a precision is emulated.",
     ),
     Setting(
         "tune",

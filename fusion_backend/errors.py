@@ -25,7 +25,7 @@ class IdOutOfRangeError(InputError, IndexError):
 
 
 class ArtifactError(FusionError):
-    """A saved model cannot be read."""
+    """A model cannot be saved, or a file cannot be loaded."""
 
 
 class OptionError(FusionError, ValueError, TypeError):
