@@ -20,6 +20,8 @@ def prefer(monkeypatch):
         def emit(*args, prefer, **kwargs):
             emit_best(*args, prefer=name, **kwargs)
 
+        # Where the rule prefers our kernel, oneDNN's is not even a candidate.
+        monkeypatch.setattr(linear, "prefers_own_kernel", lambda *sizes: name == "own")
         for module in (conv, linear, matmul):
             monkeypatch.setattr(module, "emit_best", emit)
 
