@@ -125,11 +125,21 @@ def _cosine_similarity(out: Type, x: Node, y: Node, dim: int, eps: float) -> Nod
     return _reduction("sum")(out, apply("mul", *units), dim)
 
 
+def _never_empty(x: Node, axes: Sequence[int]) -> Node:
+    """With -inf added on those axes that are or may be empty, and so have no largest element."""
+    may_be_empty = [not isinstance(size, int) or size == 0 for size in x.shape]
+    after = tuple(int(axis in axes and flag) for axis, flag in enumerate(may_be_empty))
+    if not any(after):
+        return x
+    shape = [size_from("{} + 1", n) if more else n for n, more in zip(x.shape, after, strict=True)]
+    return apply("pad", x, shape=shape, before=(0,) * len(after), after=after, value=-math.inf)
+
+
 @converts("logsumexp special_logsumexp")
 @in_float32
 def _logsumexp(out: Type, x: Node, dims: Any, keepdim: bool) -> Node:
     x, axes = operand(x, out.dtype), _axes(x, dims)
-    peak = _reduction("amax")(_kept(x, axes), x, axes, True)
+    peak = _reduction("amax")(_kept(x, axes), _never_empty(x, axes), axes, True)
     is_infinite = combine("eq", apply("abs", peak), math.inf)
     peak = apply("where", is_infinite, operand(0, x.dtype), peak)
     total = _reduction("sum")(_kept(x, axes), apply("exp", apply("sub", x, peak)), axes, True)

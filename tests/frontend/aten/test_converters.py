@@ -82,6 +82,18 @@ def test_operators_of_several_steps_round_once_in_16_bits(backend):
     )
 
 
+@pytest.mark.parametrize("backend", ["ONEDNN", "NONE"])
+@pytest.mark.parametrize("example", [0, 4])
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_reductions_of_an_empty_axis(example, backend):
+    def model(x):
+        names = "sum mean logsumexp var std softmax log_softmax cumsum any all count_nonzero"
+        return [getattr(x, name)(0) for name in names.split()], x.norm(2, 0), x.logsumexp((0, 1))
+
+    fast, x = fb.optimize(model, torch.randn(example, 3), backend=backend), torch.randn(0, 3)
+    torch.testing.assert_close(fast(x), model(x), equal_nan=True)
+
+
 @pytest.mark.parametrize("group", GROUPS)
 def test_nothing_stays_in_torch(group):
     in_torch = captured(group).symbol.bind().report().torch_ops
