@@ -280,6 +280,9 @@ def conv(w):
     options += f", groups={groups}, bias={w.chance(0.6)}"
     layer = w.part(f"nn.{kind}{rank}d({channels}, {width}, {w.pick(each(3, 1, 2), 1)}, {options})")
     y = w.let(f"{layer}({x})")
+    if w.chance(0.15):  # tied weights, as an autoencoder's are
+        other = "conv_transpose" if kind == "Conv" else "conv"
+        y = w.let(f"F.{other}{rank}d({y}, {layer}.weight, None, {stride}, groups={groups})")
     _then_post_ops(w, _batch_norm(w, y) if w.chance(0.35) else y)
 
 
