@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fusion_backend as fb
+from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.plugin import FusedOp
 from fusion_backend.runtime.builder import PlanBuilder
 from tests.differential.recorder import in_place_of_export
@@ -90,6 +91,21 @@ def test_rounding_raises_no_alarm(precision):
     x = torch.randn(4, 9, 32)
     fast = optimized(randomise(model), x, precision=precision)
     torch.testing.assert_close(fast(x)[0], model(x)[0], atol=0.15, rtol=0)
+
+
+def test_an_overflow_that_only_the_unfused_nodes_have_raises_no_alarm():
+    x = torch.tensor([[[300.0, 1.0], [1.0, 2.0]]])
+    fast = optimized(lambda x: (x @ x.mT).softmax(-1) @ x, x, precision="float16")
+    assert fast.symbol.op_counts()["sg_onednn_attention"] == 1
+    torch.testing.assert_close(fast(x), x[:, :1].expand_as(x))
+
+
+def test_a_product_that_eager_does_not_round_raises_no_alarm():
+    y = torch.rand(999) + 1
+    x = 1e-4 - 3 * y
+    reference = Reference(lambda: [torch.add(x, y, alpha=3)])
+    assert reference.difference([x + 3 * y]) is None
+    assert reference.difference([x + 3.001 * y])
 
 
 def test_random_draws_and_changes_happen_once():

@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 _MARGIN = 4
 _TRIALS = 32
+_UNROUNDED_TRIAL = 5
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 _EXACT = frozenset(
     "_to_copy _unsafe_view clone copy cat stack index index_select gather embedding where "
@@ -26,6 +28,7 @@ _EXACT = frozenset(
     "maximum minimum amax amin floor ceil round trunc sign".split()
 )
 _EXACT_ON_WHOLE_NUMBERS = frozenset({"add", "sub", "mul"})  # such as ids and int8 steps
+_SUMS = frozenset({"addcmul", "addcdiv", "lerp"})  # which may or may not round their product
 # Near their zeros, these are differences of numbers near 1.
 _CURVES = frozenset(
     "gelu silu mish elu softplus hardswish hardsigmoid sigmoid tanh erf sin cos log "
@@ -71,14 +74,17 @@ class Reference:
 
     def _widen(self) -> None:
         self._trials += 1
+        is_wide = self._trials == _UNROUNDED_TRIAL and self._precision in _SIXTEEN_BITS
+        mode = _Unrounded() if is_wide else _Noise(self._trials, self._precision)
         try:
-            with _Noise(self._trials, self._precision), _OtherAttention(self._trials):
+            with mode, _OtherAttention(self._trials):
                 noisy = self._compute()
         except (IndexError, RuntimeError):  # the noise moved an id out of its table
             return
         for index, (x, value) in enumerate(zip(noisy, self.values, strict=True)):
             if x.shape == value.shape:
-                self._allowed[index] = self._allowed[index].maximum(_MARGIN * _distance(x, value))
+                distance = _distance(x.to(value.dtype), value)
+                self._allowed[index] = self._allowed[index].maximum(_MARGIN * distance)
 
 
 def _type(x: Tensor) -> str:
@@ -131,6 +137,24 @@ class _OtherAttention(TorchFunctionMode):
         return result.masked_fill(is_lost, math.nan)
 
 
+class _Unrounded(TorchDispatchMode):
+    """16-bit operators in float32, as inside a fused node, where nothing overflows on the way."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return x.float() if x.dtype in _SIXTEEN_BITS else x
+            return torch.float32 if x in _SIXTEEN_BITS else x
+
+        kwargs = kwargs or {}
+        if not (func.is_view or func._schema.is_mutable):
+            args, kwargs = pytree.tree_map(widened, (args, kwargs))
+        return func(*args, **kwargs)
+
+
 class _Noise(TorchDispatchMode):
     def __init__(self, seed: int, precision: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -145,7 +169,8 @@ class _Noise(TorchDispatchMode):
         is_exact = name in _EXACT and self._precision == torch.float64
         if is_exact or func.is_view or name == "_unsafe_view":
             return func(*args, **kwargs)
-        if name not in _EXACT and not (torch.Tag.pointwise in func.tags or func._schema.is_mutable):
+        is_sum = torch.Tag.pointwise not in func.tags or name in _SUMS or "alpha" in kwargs
+        if is_sum and name not in _EXACT and not func._schema.is_mutable:
             # The error of a sum follows its terms, which may be far larger than the sum is.
             args = pytree.tree_map_only(Tensor, self._shaken, args)
         result = func(*args, **kwargs)
