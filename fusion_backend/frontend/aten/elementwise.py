@@ -16,6 +16,7 @@ from fusion_backend.frontend.aten.table import (
     count_to,
     in_float32,
     operand,
+    rounded,
 )
 from fusion_backend.graph import Dim, Node, dtypes
 from fusion_backend.graph.build import apply, expand, reshape
@@ -26,8 +27,19 @@ def _simple(op: str, *attrs: str) -> Callable[..., Node]:
 
     def convert(out: Type, *args: Any, **keywords: Any) -> Node:
         count = len(args) - len(attrs)
-        operands = [operand(value, out.dtype) for value in args[:count]]
+        operands = [rounded(value, out.dtype) for value in args[:count]]
         return out.emit(op, *operands, **dict(zip(attrs, args[count:], strict=True)), **keywords)
+
+    return convert
+
+
+def _scaling(op: str) -> Callable[..., Node]:
+    """For a product or a quotient, whose second operand torch does not round if it is a scalar."""
+
+    def convert(out: Type, x: Any, y: Any) -> Node:
+        is_other_scalar = isinstance(y, Node) and not y.shape and y.dtype != out.dtype
+        dtype = "float32" if is_other_scalar and out.dtype in dtypes.LOW_FLOATS else out.dtype
+        return out.emit(op, rounded(x, out.dtype), operand(y, dtype))
 
     return convert
 
@@ -47,11 +59,11 @@ converts("special_erf")(_simple("erf"))
 converts("special_expit")(_simple("sigmoid"))
 converts("max.other")(_simple("maximum"))
 converts("min.other")(_simple("minimum"))
-converts("mul.Tensor mul.Scalar multiply.Tensor multiply.Scalar")(_simple("mul"))
+converts("mul.Tensor mul.Scalar multiply.Tensor multiply.Scalar")(_scaling("mul"))
 converts("div.Tensor div.Scalar divide.Tensor true_divide.Tensor true_divide.Scalar")(
-    _simple("div")
+    _scaling("div")
 )
-converts("floor_divide floor_divide.Scalar")(_simple("floor_divide"))
+converts("floor_divide floor_divide.Scalar")(_scaling("floor_divide"))
 converts("remainder.Tensor remainder.Scalar")(_simple("remainder"))
 converts("pow.Tensor_Tensor pow.Scalar")(_simple("pow"))
 converts("leaky_relu")(_simple("leaky_relu", "slope"))
@@ -60,18 +72,18 @@ converts("softplus")(_simple("softplus", "beta", "threshold"))
 
 
 def scaled(value: Any, factor: Any, dtype: str) -> Node:
-    term = operand(value, dtype)
+    term = rounded(value, dtype)
     return term if factor == 1 else combine("mul", term, factor)
 
 
 @converts("add.Tensor add.Scalar")
 def _add(out: Type, x: Any, y: Any, alpha: Any = 1) -> Node:
-    return out.emit("add", operand(x, out.dtype), scaled(y, alpha, out.dtype))
+    return out.emit("add", rounded(x, out.dtype), scaled(y, alpha, out.dtype))
 
 
 @converts("sub.Tensor sub.Scalar subtract.Tensor")
 def _sub(out: Type, x: Any, y: Any, alpha: Any = 1) -> Node:
-    return out.emit("sub", operand(x, out.dtype), scaled(y, alpha, out.dtype))
+    return out.emit("sub", rounded(x, out.dtype), scaled(y, alpha, out.dtype))
 
 
 @converts("rsub.Tensor rsub.Scalar")
@@ -138,17 +150,18 @@ def _threshold(out: Type, x: Node, threshold: Any, value: Any) -> Node:
 
 @converts("hardshrink")
 def _hardshrink(out: Type, x: Node, width: Any) -> Node:
-    return _where(out, combine("le", apply("abs", x), width), 0, x)
+    return _where(out, combine("le", apply("abs", x), rounded(width, x.dtype)), 0, x)
 
 
 @converts("softshrink")
+@in_float32
 def _softshrink(out: Type, x: Node, width: Any) -> Node:
     return _sub(out, x, _clamp(out, x, -width, width))
 
 
 @converts("div.Tensor_mode div.Scalar_mode")
 def _divide(out: Type, x: Any, y: Any, rounding_mode: str | None) -> Node:
-    return _simple(f"{rounding_mode}_divide" if rounding_mode else "div")(out, x, y)
+    return _scaling(f"{rounding_mode}_divide" if rounding_mode else "div")(out, x, y)
 
 
 @converts("pow.Tensor_Scalar")
@@ -282,7 +295,7 @@ def _logical(op: str) -> Callable[..., Node]:
 def _comparison(op: str) -> Callable[..., Node]:
     def convert(out: Type, x: Node, y: Any) -> Node:
         dtype = str(torch.result_type(_like(x), _like(y))).removeprefix("torch.")
-        return operand(apply(op, operand(x, dtype), operand(y, dtype)), out.dtype)
+        return operand(apply(op, operand(x, dtype), rounded(y, dtype)), out.dtype)
 
     return convert
 

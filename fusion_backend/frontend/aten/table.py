@@ -56,11 +56,16 @@ def operand(value: Any, dtype: str) -> Node:
     if isinstance(value, Node):
         require(value.dtype in dtypes.PLAIN, f"we have no arithmetic in {value.dtype}")
         return cast(value, dtype)
-    if dtype in dtypes.LOW_FLOATS:  # beside which torch keeps a number at full precision
+    if dtype in dtypes.LOW_FLOATS:  # beside which torch may keep a number at full precision
         dtype = "float32"
     if isinstance(value, Dim):
         return apply("full", dtype=dtype, shape=(), value=value)
     return constant(value, dtype)
+
+
+def rounded(value: Any, dtype: str) -> Node:
+    """Like `operand`, for an operator that first rounds a number to the tensor's 16 bits."""
+    return cast(operand(value, dtype), dtype)
 
 
 def combine(op: str, x: Node, other: Any) -> Node:

@@ -161,3 +161,36 @@ def test_a_contraction_of_narrow_integers_wraps_around():
 
     inputs = torch.full((2, 1), 9, dtype=torch.uint8), torch.full((3, 2), 99, dtype=torch.uint8)
     check_fusion(model, inputs, expect={}, torch_ops=["aten.tensordot.default"], dynamic_shapes={})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_scalar_beside_16_bits_is_rounded_where_eager_rounds_it(dtype):
+    operators = {
+        name: getattr(torch, name)
+        for name in "eq ne lt le gt ge add sub rsub mul div floor_divide remainder".split()
+    }
+    operators["trunc"] = functools.partial(torch.div, rounding_mode="trunc")
+
+    def model(x, small, large):
+        scalars = {"0.1": 0.1, "0.3": 0.3, "1e5": 1e5, "small": small, "large": large}
+        results = {f"{n} {k}": f(x, y) for n, f in operators.items() for k, y in scalars.items()}
+        for width in (0.1, 0.3):
+            results[f"hardshrink {width}"] = F.hardshrink(x, width)
+            results[f"softshrink {width}"] = F.softshrink(x, width)
+            results[f"threshold {width}"] = F.threshold(x, width, 5)
+            results[f"power {width}"] = x.abs() ** width
+            results[f"power of {width}"] = width ** x.clamp(-3, 3)
+        return results
+
+    x = torch.tensor([0.1, 0.3, 0.7, 3.3, -0.9, 2e4, -6e4, 1e5]).to(dtype).repeat(9)
+    scalars = torch.tensor(1e-5), torch.tensor(100_001)
+    symbol = fb.capture(model, (torch.zeros_like(x), *scalars), dynamic_shapes={})
+    expected = model(x, *scalars)
+    for backend in ("ONEDNN", "NONE"):
+        actual = symbol.bind(backend=backend)(x, *scalars)
+        wrong = {
+            name: (actual[name], value)
+            for name, value in expected.items()
+            if not torch.allclose(actual[name], value, rtol=0, atol=0, equal_nan=True)
+        }
+        assert not wrong
