@@ -16,6 +16,13 @@ from fusion_backend.graph import Array, Dim, Graph, Node, dims, dtypes
 from fusion_backend.graph.accumulation import WIDE
 from fusion_backend.graph.ops import LEAST_PEAK
 
+AS_STRIDED = {f"aten.as_strided{form}.default" for form in ("", "_copy", "_scatter")}
+# These read their input's memory as it lies. So may a custom operator, and a branch.
+_READ_MEMORY = AS_STRIDED | {
+    *("aten.view.default", "aten._unsafe_view.default", "aten.view_as.default"),
+    *("aten.view.dtype", "aten.view_as_complex.default"),
+}
+
 
 @dataclass(frozen=True)
 class Input:
@@ -55,8 +62,8 @@ def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> Any:
         results = run_graph(node.subgraph, inputs, sizes)
         return results if node.dtype == dtypes.TUPLE else results[0]
     if "." in node.op:
-        if node.op in _READ_MEMORY:
-            inputs = [inputs[0].contiguous(), *inputs[1:]]
+        if node.op in _READ_MEMORY or not node.op.startswith("aten."):
+            inputs = list(map(_laid_out, inputs))
         function = find_torch_op(node.op)
         value = function(*_fill(attrs["args"], inputs), **_fill(attrs["kwargs"], inputs))
     elif node.op in _BY_TYPE:
@@ -75,6 +82,14 @@ def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> Any:
         if isinstance(size, Dim) and size.is_name and size.text not in sizes:
             sizes[size.text] = value.shape[axis]
     return value
+
+
+def _laid_out(value: Any) -> Any:
+    """A tensor as a new one lies in memory. Capture drops the calls that make it so."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return value
+    is_ready = value.is_contiguous() and not value.storage_offset()
+    return value if is_ready else value.clone(memory_format=torch.contiguous_format)
 
 
 def _mixes_precisions(node: Node) -> bool:
@@ -218,9 +233,6 @@ def _round_rows(x: Tensor, factors: Any = 1) -> Any:
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, axes, keepdim: function(x, axes, keepdim)
 
-
-# These read their input's memory as it lies, and capture drops the calls that arrange it.
-_READ_MEMORY = {"aten.as_strided.default", "aten.view.dtype", "aten.view_as_complex.default"}
 
 _BY_TYPE: Mapping[str, Callable[..., Any]] = {
     "cast": lambda shape, dtype, x: x.to(dtype),

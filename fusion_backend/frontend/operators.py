@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.utils import _pytree as pytree
 
 from fusion_backend.decline import require
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend import mutation
 from fusion_backend.frontend.aten import CONVERTERS, Type
-from fusion_backend.frontend.evaluate import Input, Operator, Routine
+from fusion_backend.frontend.evaluate import AS_STRIDED, Input, Operator, Routine
 from fusion_backend.frontend.patches import STAND_INS
 from fusion_backend.frontend.sizes import Sizes
 from fusion_backend.graph import Node, dtypes
@@ -114,8 +115,8 @@ def _by_schema(call: Call) -> tuple[list[Any], dict[str, Any]]:
 
 def keep_in_torch(call: Call, sizes: Sizes, reason: str) -> Node:
     name, inputs, value = _name_of(call.target), call.inputs, call.origin.meta.get("val")
-    if name == "aten.as_strided.default":
-        _require_known_memory(call.origin.all_input_nodes[0].meta["val"])
+    if name in AS_STRIDED:
+        _require_known_memory(call)
     places = {source: Input(index) for index, source in enumerate(inputs)}
     args, kwargs = _template((call.args, call.kwargs), places)
     attrs = {"args": args, "kwargs": kwargs, "reason": reason}
@@ -158,9 +159,21 @@ def _routine(module: fx.GraphModule) -> Routine:
     return Routine(tuple(calls), _template(module.graph.output_node().args[0], places))
 
 
-def _require_known_memory(source: torch.Tensor) -> None:
+def _require_known_memory(call: Call) -> None:
+    """At a call the source is contiguous, and has memory of its own with nothing around it."""
+    origin = call.origin
+    args, kwargs = fx.map_arg((origin.args, origin.kwargs), lambda node: node.meta["val"])
+    (source, *_, shape, strides, offset), _ = _by_schema(Call(origin, args, kwargs))
     if not source.is_contiguous():
         raise CaptureError("as_strided reads a tensor that is not contiguous: make it so")
+    if statically_known_true(source.untyped_storage().nbytes() == source.numel() * source.itemsize):
+        return
+    is_shifted = offset is not None and not statically_known_true(source.storage_offset() == 0)
+    last = sum(((n - 1) * step for n, step in zip(shape, strides, strict=True)), offset or 0)
+    if is_shifted or guard_or_false(last >= source.numel()):
+        raise CaptureError(
+            "as_strided reads a part of a tensor, and the memory around it: give it the whole one"
+        )
 
 
 def _name_of(target: Any) -> str:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import fusion_backend as fb
-from tests.eager import assert_like_eager, optimized, rows
+from tests.eager import assert_like_eager, assert_same, optimized, rows
 from tests.helpers import Lambda, randomise
 
 
@@ -22,7 +22,13 @@ def negate_(x: torch.Tensor) -> None:
     x.neg_()
 
 
+@torch.library.custom_op("fusion_tests::flat", mutates_args=())
+def flat(x: torch.Tensor) -> torch.Tensor:
+    return x.view(-1).clone()
+
+
 triple.register_fake(torch.empty_like)
+flat.register_fake(lambda x: x.new_empty(x.numel()))
 
 
 class Halve(torch.autograd.Function):
@@ -112,6 +118,51 @@ FUNCTIONS = {
 def test_odd_function(name):
     torch.manual_seed(0)
     optimized(FUNCTIONS[name], *rows(3, 6, 2))
+
+
+def change_by_strides(x):
+    y = x.t().clone(memory_format=torch.contiguous_format)
+    y.as_strided((2,), (2,), 1).add_(100)
+    return y
+
+
+def flat_in_a_branch(x):
+    return torch.cond(x.sum() > 0, lambda y: y.view(-1) + 1, lambda y: y.view(-1) * 2, (x,))
+
+
+READ_MEMORY = {
+    "view": lambda x: x[x[:, 0] > 0].t().contiguous().view(-1),
+    "custom op": lambda x: (flat(x.t().contiguous()), flat(x.contiguous())),
+    "cond": lambda x: flat_in_a_branch(x.t().contiguous()),
+    "strides": lambda x: x.contiguous().clone().as_strided((2,), (2,), 1),
+    "strides in a part": lambda x: (x.contiguous() * 2)[1:].as_strided((2, 2), (1, 3)),
+    "copy by strides": lambda x: torch.as_strided_copy(x.contiguous().clone(), (2,), (2,), 1),
+    "change by strides": change_by_strides,
+    "complex": lambda x: torch.view_as_complex(x.flatten()[1:5].clone().view(2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", READ_MEMORY)
+def test_operator_finds_memory_as_the_model_arranged_it(name):
+    function, table = READ_MEMORY[name], torch.arange(-4.0, 20).view(6, 4)
+    symbol = fb.capture(function, table[:4])
+    for backend in ("ONEDNN", "NONE"):
+        fast = symbol.bind(backend=backend)
+        for x in (table[:4], table[2:], table[2:].t()):
+            assert_same(fast(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 2)[1:].as_strided((2, 2), (2, 1), 0),
+        lambda x: (x * 2)[:1].as_strided((2, 4), (4, 1)),
+        lambda x: torch.as_strided_copy((x * 2)[1:], (2,), (1,), 1),
+    ],
+)
+def test_strides_that_leave_a_part_of_a_tensor_are_refused(function):
+    with pytest.raises(fb.CaptureError, match="as_strided reads a part of a tensor"):
+        fb.capture(function, torch.randn(3, 4))
 
 
 def test_torch_runs_between_native_segments():
