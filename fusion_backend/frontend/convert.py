@@ -3,12 +3,12 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.utils import _pytree as pytree
 
 from fusion_backend.calling.shapes import Limits, TensorSpec
@@ -30,6 +30,9 @@ _NO_EFFECT = {
     "aten.sym_constrain_range_for_size.default",
 }
 _WINDOWED = {"conv", "conv_transpose", "max_pool", "avg_pool"}
+
+# What an output updates: whether it is an argument, and its name, which a buffer may have too.
+_Target: TypeAlias = tuple[bool, str]
 
 
 @dataclass(frozen=True)
@@ -64,15 +67,15 @@ class _Converter:
         given = [node for node, spec in self._holders if spec.kind is InputKind.USER_INPUT]
         tensors = [node for node in given if isinstance(node.meta.get("val"), torch.Tensor)]
         self._sizes = Sizes(program, [node.meta["val"] for node in tensors])
-        self._inputs: dict[str, Node] = {}  # by what an output that updates one calls it
+        self._inputs: dict[_Target, Node] = {}
         for node, name in zip(tensors, names, strict=True):
             self._values[node] = placeholder(name, *self._sizes.type_of(node.meta["val"]))
-            self._inputs[node.name] = self._values[node]
+            self._inputs[True, node.name] = self._values[node]
         self._specs = tuple(TensorSpec(x.name, x.dtype, x.shape) for x in self._inputs.values())
 
     def run(self) -> Converted:
         signature = self._program.graph_signature
-        state = self._bind_weights({spec.target for spec in signature.output_specs})
+        state = self._bind_weights(set(map(_target, signature.output_specs)))
         for node in self._program.graph.nodes:
             if node.op == "call_function":
                 self._values[node] = self._convert(node)
@@ -88,7 +91,7 @@ class _Converter:
             if spec.kind is OutputKind.USER_OUTPUT:
                 outputs += [] if value is None or isinstance(value, str) else [_as_tensor(value)]
             elif spec.kind is not OutputKind.TOKEN:
-                changed[list(self._inputs).index(str(spec.target))] = value
+                changed[list(self._inputs).index(_target(spec))] = value
         updates = {index: len(outputs) + number for number, index in enumerate(changed)}
 
         graph = Graph(self._inputs.values(), [*outputs, *changed.values(), *self._effects])
@@ -98,7 +101,7 @@ class _Converter:
         )
         return Converted(stamped, limits, updates, state, tuple(dict.fromkeys(self._squeezed)))
 
-    def _bind_weights(self, changed: set[str | None]) -> tuple[Array, ...]:
+    def _bind_weights(self, changed: set[_Target]) -> tuple[Array, ...]:
         """Weights become constants. One that the model changes becomes an input: its state."""
         weights = {**self._program.constants, **self._program.state_dict}
         state = []
@@ -115,10 +118,10 @@ class _Converter:
                 weight = self._snapshot.constant(
                     tensor, str(spec.target).removeprefix(self._prefix)
                 )
-                if spec.target in changed:
+                if (target := (False, str(spec.target))) in changed:
                     state.append(weight.value)
                     weight = placeholder(weight.name, weight.dtype, weight.shape)
-                    self._inputs[str(spec.target)] = weight
+                    self._inputs[target] = weight
                 self._values[node] = weight
         return tuple(state)
 
@@ -160,10 +163,10 @@ class _Converter:
 
         if str(target) == "aten._native_batch_norm_legit_functional.default":
             raise training_error("a batch norm of the model")
-        if str(target).startswith("aten.squeeze."):
-            self._note_squeeze(*args)
 
         call = Call(node, args, self._read(node.kwargs))
+        if str(call.target).startswith(("aten.squeeze.", "aten.squeeze_copy.")):
+            self._note_squeeze(*args)
         try:
             return translate(call, self._sizes)
         except (Decline, OverflowError) as reason:
@@ -194,6 +197,10 @@ class _Converter:
             if (node := pending.pop()) not in self._paths:
                 self._paths[node] = path
                 pending += node.inputs
+
+
+def _target(spec: OutputSpec) -> _Target:
+    return spec.kind is OutputKind.USER_INPUT_MUTATION, str(spec.target)
 
 
 def _as_tensor(value: Any) -> Node:

@@ -29,7 +29,8 @@ def functional_twin(target: Any) -> Any:
     twin = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, target.namespace), twin, None) if twin != name else None
     found = getattr(packet, overload, None)
-    if found is None or _parameters(found) != _parameters(target):
+    # One that returns nothing, such as `_foreach_add_`, is seen through its arguments alone.
+    if found is None or not target._schema.returns or _parameters(found) != _parameters(target):
         return None
     return found
 

@@ -72,8 +72,28 @@ def test_shapes_that_depend_on_data_and_changed_inputs(deliver):
     assert_like_eager(fb.optimize(deliver(program)), model, torch.randn(3, 4))
 
 
-def test_squeeze_refuses_the_size_that_would_change_the_rank():
-    model = Lambda(lambda x: x.squeeze())
+class Namesakes(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+        self.register_buffer("total", torch.ones(2, 4))
+
+    def forward(self, total):
+        self.change(total, self.total)
+        return total * self.total
+
+
+@pytest.mark.parametrize("change", [lambda x, held: x.add_(held), lambda x, held: held.add_(x)])
+def test_argument_and_buffer_may_have_one_name(change):
+    fast = fb.optimize(torch.export.export(Namesakes(change), (torch.zeros(2, 4),)))
+    model = Namesakes(change)
+    for x in rows(2, 2):
+        assert_like_eager(fast, model, x)
+
+
+@pytest.mark.parametrize("squeeze", [torch.squeeze, torch.squeeze_copy, torch.Tensor.squeeze_])
+def test_squeeze_refuses_the_size_that_would_change_the_rank(squeeze):
+    model = Lambda(lambda x: squeeze(x * 2))
     program = torch.export.export(model, (torch.randn(6, 1),), dynamic_shapes=(({0: Dim.AUTO},),))
     fast = fb.optimize(program)
     assert_like_eager(fast, model, torch.randn(3, 1))

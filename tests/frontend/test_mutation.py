@@ -80,6 +80,12 @@ def mix_dtypes(x, fc):
     return fc(x).add_(x.double())
 
 
+def change_a_list(x, fc):
+    a, b = fc(x), x * 2
+    torch._foreach_add_([a, b], 1)
+    return a, b
+
+
 def change_the_input(x, fc):
     return fc(x.relu_())
 
@@ -103,6 +109,7 @@ def change_part_of_the_input(x, fc):
         change_the_shape,
         write_to_out,
         mix_dtypes,
+        change_a_list,
         change_the_input,
         change_part_of_the_input,
     ],
