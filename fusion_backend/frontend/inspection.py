@@ -70,10 +70,11 @@ def parameters(model: Any) -> inspect.Signature:
 def plain_attributes(module: nn.Module) -> Attributes:
     """What a stand-in for the module should show too, short of anything that holds weights."""
     public = {k: v for k, v in vars(module).items() if k[0] != "_" and k != "training"}
-    return Attributes({k: v for k, v in public.items() if not (callable(v) or _holds_weights(v))})
+    return Attributes({k: v for k, v in public.items() if not (callable(v) or holds_tensors(v))})
 
 
-def _holds_weights(value: Any) -> bool:
+def holds_tensors(value: Any) -> bool:
+    """Whether a tensor or a module can be reached from `value`."""
     seen, pending = set(), [value]
     while pending:
         part = pending.pop()

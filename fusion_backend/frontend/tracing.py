@@ -17,6 +17,7 @@ from fusion_backend.errors import CaptureError, FusionError
 from fusion_backend.frontend import patches
 from fusion_backend.frontend.convert import Converted, convert
 from fusion_backend.frontend.example import Example
+from fusion_backend.frontend.inspection import holds_tensors
 from fusion_backend.frontend.sizes import SYMBOLIC
 from fusion_backend.frontend.snapshot import Snapshot
 from fusion_backend.graph import Dim, Graph
@@ -52,6 +53,11 @@ def describe_result(value: Any) -> tuple[results.Result, list[Any]]:
 
     def leaf(part: Any) -> results.Output | None:
         if not isinstance(part, (torch.Tensor, *SYMBOLIC)):
+            if results.open_container(part) is None and holds_tensors(part):
+                raise CaptureError(
+                    f"the model returns tensors in a {type(part).__name__}, which a call cannot "
+                    "build again. Return them in a tuple, a list, a dict or a dataclass"
+                )
             return None
         outputs.append(part)
         return (results.Output if isinstance(part, torch.Tensor) else results.Number)(

@@ -1,6 +1,6 @@
 """The result has the model's own structure, and belongs to the caller."""
 
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -43,6 +43,19 @@ def test_structure_and_names(function, names):
 def test_mapping_that_cannot_be_made_again_becomes_a_dict():
     x = torch.ones(2)
     assert_same(fb.optimize(lambda x: defaultdict(list, y=x + 1), x)(x), {"y": x + 1})
+
+
+class Slotted:
+    __slots__ = ("items",)
+
+    def __init__(self, items):
+        self.items = items
+
+
+@pytest.mark.parametrize("holder", [deque, set, Slotted, lambda items: (x for x in items)])
+def test_holder_that_cannot_be_made_again_is_refused(holder):
+    with pytest.raises(fb.CaptureError, match=f"tensors in a {type(holder([])).__name__}"):
+        fb.capture(lambda x: (x + 1, holder([x * 2])), torch.ones(2))
 
 
 @pytest.mark.parametrize("backend", ["ONEDNN", "NONE"])
