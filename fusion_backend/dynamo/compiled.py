@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from fusion_backend import config
+from fusion_backend.calling.arguments import same_value
 from fusion_backend.decline import Decline, require
 from fusion_backend.dynamo.admission import admit, needs_gradients
 from fusion_backend.dynamo.inputs import Inputs
@@ -69,7 +70,7 @@ class CompiledGraph:
         data, weights, floats = inputs.data(args), inputs.weights(args), inputs.floats(args)
         known = len(self._templates)
         for frozen, template in self._templates:
-            if frozen != floats:
+            if not all(map(same_value, floats, frozen)):
                 continue
             try:
                 return template.model_for(weights)(*data)

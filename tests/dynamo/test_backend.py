@@ -233,6 +233,15 @@ def test_numbers_that_vary():
         assert_like_eager(fast, function, torch.randn(3, 4), count, scale)
 
 
+def test_zeros_of_two_signs_are_two_floats():
+    def function(x, scale):
+        return 1 / (x * scale)
+
+    fast = fused(function, dynamic=True)
+    for scale in (2.0, 0.0, -0.0):
+        assert_like_eager(fast, function, torch.ones(3, 4), scale)
+
+
 def layout(tensors):
     """Strides, offsets, and which of the tensors share their memory."""
     memory = [x.untyped_storage().data_ptr() for x in tensors]
