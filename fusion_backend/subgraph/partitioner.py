@@ -8,6 +8,7 @@ from fusion_backend.decline import Decline, require
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Fusion, Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
+from fusion_backend.graph.ops import OPS
 from fusion_backend.report import Declined
 from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
 from fusion_backend.subgraph.order import Contraction
@@ -111,6 +112,10 @@ class _Partitioner:
         where = f"create_node of {self._pattern.name!r}"
         if not isinstance(fused, FusedOp):
             raise FusionError(f"{where} returned {fused!r}, not a FusedOp")
+        if fused.op in OPS or fused.op in ("input", "constant"):
+            raise FusionError(
+                f"{where} named its op {fused.op!r}, as a plain op is. Try 'sg_{fused.op}'"
+            )
         if fused.body is not None and types(fused.body) != types(subgraph):
             raise FusionError(
                 f"{where} gave a body whose inputs and outputs are {types(fused.body)}, "

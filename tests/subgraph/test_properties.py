@@ -120,6 +120,13 @@ def test_a_body_runs_in_place_of_the_subgraph():
     assert fast(torch.ones(4)).tolist() == [-1] * 4
 
 
+@pytest.mark.parametrize("op", ["relu", "input"])
+def test_the_name_of_a_plain_op_is_refused(op):
+    backend = with_node(lambda subgraph: FusedOp(op))
+    with pytest.raises(fb.FusionError, match=f"create_node of 'sin_exp' named its op '{op}'"):
+        fb.optimize(lambda x: x.exp().sin(), torch.randn(4), backend=backend)
+
+
 def test_a_body_of_another_type_is_refused():
     def create_node(subgraph):
         result = apply("cast", *subgraph.inputs, dtype="int64")
