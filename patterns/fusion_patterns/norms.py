@@ -45,7 +45,7 @@ class EmbeddingLayerNorm(Rooted):
         while pending:
             node = pending.pop()
             if node.op == "add" and graph.is_private(node):
-                pending += node.inputs
+                pending += dict.fromkeys(node.inputs)  # or each x + x would double the walk
             elif node.op in LOOKUPS and graph.is_private(node):
                 operands, lookups = [*operands, *node.inputs], lookups + 1
             else:

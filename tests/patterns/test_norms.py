@@ -145,3 +145,14 @@ def test_declined(model, op, reason):
 
 def test_zero_vector_normalises_to_zero():
     check_fusion(lambda x: F.normalize(x), torch.eye(3, 2), expect={L2: 1})
+
+
+def test_a_lookup_that_is_added_to_itself_is_found_once():
+    def model(ids, table):
+        x = table(ids)
+        for _ in range(12):
+            x = x + x
+        return F.layer_norm(x, [6])
+
+    fast = check_fusion(Lambda(model, nn.Embedding(9, 6)), torch.arange(4), expect={EMBEDDING: 1})
+    assert [node.attrs["lookups"] for node in fast.symbol.nodes] == [1]
