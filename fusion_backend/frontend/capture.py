@@ -18,6 +18,7 @@ from fusion_backend.frontend.evaluate import evaluate_constant
 from fusion_backend.frontend.example import Example
 from fusion_backend.frontend.exported import load_program, trace_of_program
 from fusion_backend.frontend.free_sizes import free_axes, trace_with_free_sizes
+from fusion_backend.frontend.lowest_sizes import allow_twos, find_lowest_sizes
 from fusion_backend.frontend.tracing import Trace, Tracer
 from fusion_backend.graph import Array, Graph, Node
 from fusion_backend.graph.accumulation import widened
@@ -74,9 +75,9 @@ def trace_model(
         expected = trials.first_answer(tracer)
         example.keep_what_was_read()
         trace = trace_with_free_sizes(tracer, free_axes(example, dynamic_shapes), expected)
-        trace = trials.find_lowest_sizes(trace, tracer)
+        trace = find_lowest_sizes(trace, tracer)
         if dynamic_shapes is None:  # else a bound may be the caller's own
-            trace = trials.allow_twos(trace, tracer)
+            trace = allow_twos(trace, tracer)
     return trace.with_interface(attributes=inspection.plain_attributes(module))
 
 

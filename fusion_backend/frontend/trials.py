@@ -1,11 +1,5 @@
-"""Checking a trace against eager, and finding out how small its free dimensions may be.
+"""Checking a trace against eager."""
 
-Export takes every free size to be at least 2, and says nothing where a model does something else
-for 1 or 0. Only running the model at those sizes shows it.
-"""
-
-import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +7,6 @@ import torch
 
 from fusion_backend.calling import results
 from fusion_backend.calling.arguments import same_value
-from fusion_backend.calling.shapes import Limits
 from fusion_backend.errors import CaptureError, FusionError, InputError
 from fusion_backend.frontend.arrays import to_tensor
 from fusion_backend.frontend.evaluate import run_graph
@@ -64,10 +57,11 @@ def runs(tracer: Tracer, tensors: Sequence[torch.Tensor]) -> bool:
 def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace:
     """`trace`, if it gives `expected`, with what was learnt about its result."""
     try:
-        outputs = _run(trace, tensors)
+        sizes = trace.interface.limits.check(tensors)
+        outputs = _run(trace, tensors, sizes)
     except Exception as error:
         raise Mismatch(str(error)) from error
-    _check_slices(trace, trace.interface.limits.check(tensors))
+    _check_slices(trace, sizes)
     squeezed = set()
     for output, value in _pair(trace.interface.result, expected):
         ours = output.build(outputs)
@@ -76,7 +70,7 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
             squeezed.add(output)
             ours = ours.squeeze()
         ours, value = torch.as_tensor(ours), torch.as_tensor(value)
-        if not (_close(ours, value) or _is_rounding(trace, tensors, output.index, value)):
+        if not (_close(ours, value) or _is_rounding(trace, tensors, sizes, output.index, value)):
             raise Mismatch("the model takes another path, or gives another answer")
     if not squeezed:
         return trace
@@ -100,24 +94,28 @@ def _check_slices(trace: Trace, sizes: Mapping[str, int]) -> None:
 
 
 def _is_rounding(
-    trace: Trace, tensors: Sequence[torch.Tensor], index: int, expected: torch.Tensor
+    trace: Trace,
+    tensors: Sequence[torch.Tensor],
+    sizes: Mapping[str, int],
+    index: int,
+    expected: torch.Tensor,
 ) -> bool:
     """An op that takes us several steps rounds otherwise, which a pole or a step can magnify."""
-    reference = Reference(lambda: [torch.as_tensor(_run(trace, tensors)[index])])
+    reference = Reference(lambda: [torch.as_tensor(_run(trace, tensors, sizes)[index])])
     return reference.difference([expected]) is None
 
 
 def check_on_other_values(trace: Trace, tracer: Tracer) -> Trace:
     """On an example of zeros or ones, two paths through a model may well agree."""
     example = tracer.example.tensors
-    return _try(trace, tracer, _varied(example)) if any(map(_is_flat, example)) else trace
+    return check_on(trace, tracer, varied(example)) if any(map(_is_flat, example)) else trace
 
 
 def _is_flat(x: torch.Tensor) -> bool:
     return x.is_floating_point() and x.numel() > 0 and bool((x == x.flatten()[0]).all())
 
 
-def _varied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def varied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The noise is under 1, so that a float that holds an id keeps it."""
     generator = torch.Generator().manual_seed(0)
     return [
@@ -126,63 +124,8 @@ def _varied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     ]
 
 
-def find_lowest_sizes(trace: Trace, tracer: Tracer) -> Trace:
-    """Try 1 for each free dimension and 0 for the leading ones, and record where that fails."""
-    limits, example = trace.interface.limits, _varied(tracer.example.tensors)
-    sizes, ranges = limits.check(example), dict(limits.ranges)
-    for (axis, _), names in _families(limits, sizes).items():
-        lowest, why = 0 if axis == 0 else 1, ""
-        for size in range(1, lowest - 1, -1):
-            trial = sizes | dict.fromkeys(names, size)
-            try:
-                if trial != sizes:
-                    trace = _try(trace, tracer, _resized(example, limits, trial))
-            except Mismatch as mismatch:
-                lowest, why = size + 1, f"at size {size} {mismatch}; capture again at that size"
-                break
-        for name in names:
-            if ranges[name].lowest < lowest:
-                ranges[name] = dataclasses.replace(ranges[name], lowest=lowest, why=why)
-    trace = trace.with_interface(limits=dataclasses.replace(limits, ranges=ranges))
-    # No trial has shown what happens where a size such as `(d0 + 1) // 2` is 1.
-    return trace.requiring(Dim(f"{size} != 1") for size in trace.squeezed if not size.is_name)
-
-
-def allow_twos(trace: Trace, tracer: Tracer) -> Trace:
-    """Export wants 2 or more of a result too, and so 3 of an input that is one longer."""
-    example = _varied(tracer.example.tensors)
-    sizes = trace.interface.limits.check(example)
-    for names in _families(trace.interface.limits, sizes).values():
-        limits = trace.interface.limits
-        if {limits.ranges[name].lowest for name in names} == {3}:
-            lower = {name: dataclasses.replace(limits.ranges[name], lowest=2) for name in names}
-            wider = dataclasses.replace(limits, ranges={**limits.ranges, **lower})
-            tensors = _resized(example, limits, sizes | dict.fromkeys(names, 2))
-            with contextlib.suppress(Mismatch):
-                trace = _try(trace.with_interface(limits=wider), tracer, tensors)
-    return trace
-
-
-def _families(limits: Limits, sizes: Mapping[str, int]) -> dict[tuple[int, int], set[str]]:
-    """Dimensions of one axis and size shrink together, as those of ids and their mask must."""
-    families: dict[tuple[int, int], set[str]] = {}
-    seen: set[str] = set()
-    for spec in limits.inputs:
-        for axis, size in enumerate(spec.shape):
-            if isinstance(size, Dim) and size.is_name and size.text not in seen:
-                seen.add(size.text)
-                families.setdefault((axis, sizes[size.text]), set()).add(size.text)
-    return families
-
-
-def _resized(
-    tensors: Sequence[torch.Tensor], limits: Limits, sizes: Mapping[str, int]
-) -> list[torch.Tensor]:
-    shapes = (dims.evaluate(spec.shape, sizes) for spec in limits.inputs)
-    return [x[tuple(map(slice, shape))] for x, shape in zip(tensors, shapes, strict=True)]
-
-
-def _try(trace: Trace, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> Trace:
+def check_on(trace: Trace, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> Trace:
+    """Like `check`, against what the model gives on `tensors`, if a call may have their sizes."""
     try:
         sizes = trace.interface.limits.check(tensors)
     except InputError:
@@ -193,7 +136,7 @@ def _try(trace: Trace, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> Trace
         expected = tracer.run(tensors)
     except Exception as error:
         try:
-            _run(trace, tensors)
+            _run(trace, tensors, sizes)
         except Exception:
             return trace  # both fail, perhaps on the values: a call will say so
         raise Mismatch(f"the model raises {type(error).__name__}") from error
@@ -207,11 +150,11 @@ def _leaves_no_bag(trace: Trace, sizes: Mapping[str, int]) -> bool:
     return any(set(count.names) <= sizes.keys() and count.evaluate(sizes) <= 0 for count in free)
 
 
-def _run(trace: Trace, tensors: Sequence[torch.Tensor]) -> list[Any]:
-    sizes = trace.interface.limits.check(tensors)
+def _run(trace: Trace, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[Any]:
     held = zip(trace.interface.state, trace.graph.inputs[len(tensors) :], strict=True)
+    state = [to_tensor(array, node.dtype) for array, node in held]
     with inference():
-        return run_graph(trace.graph, [*tensors, *(to_tensor(a, x.dtype) for a, x in held)], sizes)
+        return run_graph(trace.graph, [*tensors, *state], dict(sizes))
 
 
 def _pair(result: results.Result, value: Any) -> Iterator[tuple[results.Output, Any]]:
