@@ -1,7 +1,7 @@
 """Named backends, each an ordered list of properties, and the plugins that bring them."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from importlib import metadata
 
 from fusion_backend.errors import UnknownBackendError, suggest
@@ -60,7 +60,7 @@ def find_backend(name: str, source: str = "backend") -> tuple[str, tuple[Subgrap
 
 
 def pattern_names() -> set[str]:
-    return set(_all({backend: _backends[backend] for backend in list_backends()}))
+    return {pattern.name for pattern in _patterns()}
 
 
 def plugin_of(pattern: SubgraphProperty) -> str | None:
@@ -69,14 +69,16 @@ def plugin_of(pattern: SubgraphProperty) -> str | None:
 
 
 def find_pattern(name: str) -> SubgraphProperty | None:
-    patterns = (known for backend in list_backends() for known in _backends[backend])
-    return next((known for known in patterns if known.name == name), None)
+    return next((pattern for pattern in _patterns() if pattern.name == name), None)
 
 
 def fused_ops() -> set[str]:
     """The ops that the registered patterns say they make."""
-    patterns = (known for backend in list_backends() for known in _backends[backend])
-    return {getattr(known, "op", f"sg_{known.name}") for known in patterns}
+    return {getattr(pattern, "op", f"sg_{pattern.name}") for pattern in _patterns()}
+
+
+def _patterns() -> list[SubgraphProperty]:
+    return [pattern for backend in list_backends() for pattern in _backends[backend]]
 
 
 def _key(name: str) -> str:
@@ -118,7 +120,7 @@ def _run_plugins() -> None:
     # The built-in patterns come first, so that others can add to their backends.
     found = metadata.entry_points(group=_ENTRY_POINTS)
     for entry in sorted(found, key=lambda entry: (entry.module != _BUILT_IN, entry.name)):
-        before = dict(_backends)
+        before, known = dict(_backends), pattern_names()
         try:
             entry.load()()
         except (Exception, SystemExit) as error:
@@ -126,9 +128,4 @@ def _run_plugins() -> None:
             _backends.update(before)
             warnings.warn(f"the plugin {entry.name!r} is left out: {error!r}", stacklevel=1)
         if entry.module != _BUILT_IN:
-            for added in set(_all(_backends)) - set(_all(before)):
-                _plugins[added] = entry.name
-
-
-def _all(backends: Mapping[str, Iterable[SubgraphProperty]]) -> Iterator[str]:
-    return (pattern.name for patterns in backends.values() for pattern in patterns)
+            _plugins.update(dict.fromkeys(pattern_names() - known, entry.name))
