@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusion_backend.amp.conversion import Conversion
-from fusion_backend.amp.exemptions import all_nodes, excluded_names, id_carriers
+from fusion_backend.amp.exemptions import excluded_names, id_carriers
 from fusion_backend.amp.lists import low_dtype
 from fusion_backend.amp.policy import Policy, Rule, string_list
 from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
+from fusion_backend.graph.consistency import every_node
 from fusion_backend.graph.ops import OPS
 from fusion_backend.subgraph.registry import fused_ops
 from fusion_backend.symbol import Symbol
@@ -45,7 +46,8 @@ def convert_symbol(
         Rule.WIDEST: widest_dtype_ops,
         Rule.CONDITIONAL: conditional_fp32_ops,
     }
-    policy = Policy(dtype, given, {*OPS, *fused_ops(), *(node.op for node in all_nodes(graph))})
+    known = {*OPS, *fused_ops(), *(node.op for node in every_node(graph, bodies=False))}
+    policy = Policy(dtype, given, known)
     parameters = _parameter_inputs(sym, data_names)
     excluded = string_list(
         "excluded_sym_names", () if excluded_sym_names is None else excluded_sym_names
@@ -94,7 +96,7 @@ def _parameter_inputs(sym: Symbol, data_names: Sequence[str] | None) -> set[Node
 
 def _name_casts(graph: Graph) -> Graph:
     """The new casts get the next free names, first outside the fused nodes and then inside."""
-    taken = {node.name for node in (*graph.inputs, *all_nodes(graph))}
+    taken = {node.name for node in (*graph.inputs, *every_node(graph, bodies=False))}
     free = itertools.filterfalse(taken.__contains__, map("amp_cast_{}".format, itertools.count()))
 
     def name(node: Node, inputs: tuple[Node, ...]) -> Node:

@@ -9,10 +9,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from fusion_backend.amp.exemptions import all_nodes
 from fusion_backend.amp.policy import Policy, Rule
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.build import apply, constant, placeholder
+from fusion_backend.graph.consistency import every_node
 from fusion_backend.graph.ops import LAYERS, MOVERS
 
 _FULL = "float32"
@@ -155,16 +155,16 @@ class Conversion:
         """
         fusion, policy = node._fusion, self._policy
         assert fusion is not None
-        replaced = [node, *all_nodes(fusion.subgraph)]
+        replaced = [node, *every_node(fusion.subgraph, bodies=False)]
         if fusion.kernel or any(x.name in self._exempt for x in replaced):
             return True
-        judged = [*all_nodes(fusion.body), *filter(policy.was_asked, replaced)]
+        judged = [*every_node(fusion.body, bodies=False), *filter(policy.was_asked, replaced)]
         return any(policy.rule(x) is Rule.ORIGINAL for x in judged)
 
     def _mark_huge_results(self, node: Node) -> None:
         """For a node that is left as it is. A layer or a reduction in it ends a mask."""
         assert node.subgraph is not None
-        inner = list(all_nodes(node.subgraph))
+        inner = list(every_node(node.subgraph, bodies=False))
         reads = [*node.inputs, *(x for part in inner for x in part.inputs if x.is_constant)]
         is_huge = any(map(self._huge, reads))
         self._is_huge[node] = is_huge and node.subgraph.outputs[0].kind != "other"

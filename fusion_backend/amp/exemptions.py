@@ -3,24 +3,17 @@
 import difflib
 import fnmatch
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.graph.consistency import every_node
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.ops import LAYERS
 
 
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """Those inside fused nodes too."""
-    for node in graph.nodes:
-        yield node
-        if node.subgraph:
-            yield from all_nodes(node.subgraph)
-
-
 def excluded_names(graph: Graph, patterns: Iterable[str]) -> set[str]:
     """Each is a node's name or the path of a module, with its submodules, or a glob of either."""
-    nodes, names = list(all_nodes(graph)), set()
+    nodes, names = list(every_node(graph, bodies=False)), set()
     for pattern in patterns:
         found = {node.name for node in nodes if _matches(node, pattern)}
         if not found:

@@ -49,12 +49,13 @@ class Inconsistent(Exception):
     """The message names the node and the cause."""
 
 
-def every_node(graph: Graph) -> Iterator[Node]:
-    """With those in the subgraphs and the bodies of fused nodes."""
+def every_node(graph: Graph, *, bodies: bool = True) -> Iterator[Node]:
+    """With those in the subgraphs of fused nodes, and by default in their bodies."""
     for node in graph.nodes:
         yield node
         for inner in _inner_graphs(node):
-            yield from every_node(inner)
+            if bodies or inner is node.subgraph:
+                yield from every_node(inner, bodies=bodies)
 
 
 def _inner_graphs(node: Node) -> Collection[Graph]:

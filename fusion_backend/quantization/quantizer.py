@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from fusion_backend import config
-from fusion_backend.amp.exemptions import all_nodes, excluded_names, id_carriers
+from fusion_backend.amp.exemptions import excluded_names, id_carriers
 from fusion_backend.decline import Decline, require
 from fusion_backend.errors import FusionError, OptionError, suggest
 from fusion_backend.graph import Array, Node, int8
+from fusion_backend.graph.consistency import every_node
 from fusion_backend.graph.ops import INT8_OPS, OPS, POOLS, TABLE_READERS
 from fusion_backend.quantization import codes, weights
 from fusion_backend.quantization.batches import Batch, Batches
@@ -35,7 +36,7 @@ _MOST_COPIES = 4
 
 
 def is_quantized(sym: Symbol) -> bool:
-    return any(node.op in INT8_OPS for node in all_nodes(sym._graph))
+    return any(node.op in INT8_OPS for node in every_node(sym._graph, bodies=False))
 
 
 def with_folded_steps(sym: Symbol, options: Mapping[str, Any]) -> Symbol:
@@ -99,13 +100,13 @@ class Quantizer:
 
     def _exclusions(self) -> dict[str, str]:
         graph, ops = self._graph, set(self._settings.excluded_op_names or ())
-        known = {*OPS, *fused_ops(), *(node.op for node in all_nodes(graph))}
+        known = {*OPS, *fused_ops(), *(node.op for node in every_node(graph, bodies=False))}
         for op in sorted(ops - known):
             raise OptionError(f"excluded_op_names: {op!r} is no op. {suggest(op, known)}")
         names = excluded_names(graph, self._settings.excluded_sym_names or ())
         ids, found = id_carriers(graph), {}
         for node in graph.nodes:
-            inside = [node, *(all_nodes(node.subgraph) if node.subgraph else ())]
+            inside = [node, *(every_node(node.subgraph, bodies=False) if node.subgraph else ())]
             if any(x.name in names or x.op in ops for x in inside):
                 found[node.name] = "it is excluded"
             elif any(x.name in ids for x in _readers_of_tables(inside) or inside):
