@@ -68,10 +68,8 @@ class FusedModel:
         tensors = args if len(args) == self._bare_count and not kwargs else self._read(args, kwargs)
         try:
             outputs = self._run_known(tensors)
-        except native.IdError as error:
-            raise explain(error) from None
-        except native.NotFiniteError:
-            outputs = None
+        except (native.IdError, native.NotFiniteError) as error:
+            outputs = self._after_fault(error, tensors)
         return self._build(self._run_and_update(tensors) if outputs is None else outputs)
 
     @property
@@ -149,14 +147,18 @@ class FusedModel:
         """A call with no structure: from a tensor for each of `inputs` to the graph's outputs."""
         try:
             outputs = self._run_known(tensors)
-        except native.IdError as error:
-            raise explain(error) from None
-        except native.NotFiniteError:
-            outputs = None
+        except (native.IdError, native.NotFiniteError) as error:
+            outputs = self._after_fault(error, tensors)
         if outputs is not None:
             return outputs
         with self._blaming_inputs():
             return self._run_and_update(tensors)
+
+    def _after_fault(self, error: Exception, tensors: Sequence[Any]) -> list[Any]:
+        """Of a known plan, whose model changes nothing and so can start over."""
+        if isinstance(error, native.IdError):
+            raise explain(error) from None
+        return self._run(tensors, emulate=True)
 
     @contextlib.contextmanager
     def _blaming_inputs(self) -> Iterator[None]:
@@ -170,7 +172,9 @@ class FusedModel:
                 raise MemoryError(str(error)) from error
             raise InputError(f"torch refused these inputs: {error}") from error
 
-    def _run(self, tensors: Sequence[Any], timings: list[TimedStep] | None = None) -> list[Any]:
+    def _run(
+        self, tensors: Sequence[Any], timings: list[TimedStep] | None = None, emulate: bool = False
+    ) -> list[Any]:
         limits = self._interface.limits
         tensors = [plain(spec.name, x) for spec, x in zip(limits.inputs, tensors, strict=True)]
         as_torch = not tensors or any(map(is_torch, tensors))
@@ -178,7 +182,8 @@ class FusedModel:
         try:
             if self._verifier and timings is None:
                 return self._verifier.run(values, sizes, as_torch)
-            return self._program.run(values, sizes, as_torch, timings)
+            program = self._program.emulation if emulate else self._program
+            return program.run(values, sizes, as_torch, timings)
         except native.IdError as error:
             raise explain(error) from None
 

@@ -1,6 +1,5 @@
 """A graph bound to this machine: native segments, and between them whatever runs from Python."""
 
-import functools
 import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 
 from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.locks import cached_property
 from fusion_backend.native import NotFiniteError
 from fusion_backend.report import Kernel, TimedStep, TorchOp
 from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
@@ -50,9 +50,7 @@ class Program:
     def __init__(
         self, graph: Graph, machine: Machine, *, native: bool, emulate: bool = False
     ) -> None:
-        self._emulation = functools.cache(
-            functools.partial(Program, graph, machine, native=native, emulate=True)
-        )
+        self._source, self._machine, self._is_native = graph, machine, native
         safe = machine.options.safe_accumulation
         self._graph = graph = prepare(graph, machine, native=native, safe=safe, emulate=emulate)
         in_torch = _torch_nodes(graph, native, machine.library is not None)
@@ -69,14 +67,22 @@ class Program:
         if not hosted and all(_is_plain(node) for node in (*graph.inputs, *graph.outputs)):
             schedule = Schedule(units, graph.inputs, graph.outputs)
             self.whole = Segment(schedule, machine, is_whole_graph=True)
-        self._stages = [self.whole] if self.whole else list(self._deal(units, hosted, machine))
+        self._stages = [self.whole] if self.whole else list(self._deal(units, hosted))
         self._last_stage = {x: index for index, s in enumerate(self._stages) for x in s.inputs}
         self._from_segments = {x for s in self._stages if isinstance(s, Segment) for x in s.outputs}
 
+    @cached_property
+    def emulation(self) -> "Program":
+        """The same with int8 in float32, which can hold a NaN or an infinity, as no byte can.
+
+        Threads that race for it all get one, for the machine keeps the weights of each that runs.
+        """
+        return Program(self._source, self._machine, native=self._is_native, emulate=True)
+
     def _deal(
-        self, units: Sequence[Unit], hosted: Mapping[Node, Hosted], machine: Machine
+        self, units: Sequence[Unit], hosted: Mapping[Node, Hosted]
     ) -> Iterator[Hosted | Segment]:
-        graph = self._graph
+        graph, machine = self._graph, self._machine
         for is_hosted, run in itertools.groupby(units, lambda unit: unit.lead in hosted):
             members = list(run)
             if is_hosted:
@@ -100,13 +106,19 @@ class Program:
         as_torch: bool,
         timings: list[TimedStep] | None = None,
     ) -> list[Any]:
-        """Run on inputs that were checked. The outputs share memory with nothing."""
+        """Run on inputs that were checked. The outputs share memory with nothing.
+
+        Sizes that depend on data are added to `sizes`, which then hold for this run alone.
+        """
+        given = set(sizes)
         try:
             return self._run(tensors, sizes, as_torch, timings)
-        except NotFiniteError:  # no byte can hold a NaN or an infinity, and the emulation can
+        except NotFiniteError:
+            for name in sizes.keys() - given:
+                del sizes[name]
             if timings:
                 timings.clear()
-        return self._emulation().run(tensors, sizes, as_torch, timings)
+        return self.emulation.run(tensors, sizes, as_torch, timings)
 
     def _run(
         self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool, timings: Any

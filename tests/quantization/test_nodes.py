@@ -2,6 +2,8 @@
 
 import math
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.nn import functional
 
 import fusion_backend as fb
 from fusion_backend.quantization import quantize_symbol
+from fusion_backend.runtime import program
 from tests.helpers import needs_onednn
 from tests.patterns.tools import CONV, FC, each, rows
 from tests.quantization.tools import Case, dtypes_of, error_of, has_kernels, reasons_of, steps_of
@@ -90,6 +93,55 @@ def test_a_row_that_is_not_finite_gives_no_number_and_harms_no_other(mlp, mode, 
     after = fast(x)
     assert not after[2].isfinite().any()
     assert error_of(after[[0, 1, 3, 4]], before[[0, 1, 3, 4]]) < 0.01
+
+
+def with_nan(case, batch=5):
+    (x,) = case.draw(batch)
+    x[: batch // 2, 0] = math.nan
+    return x
+
+
+def test_a_known_plan_that_meets_a_nan_does_not_run_again(mlp, monkeypatch):
+    fast, x = mlp.quantized().bind(), with_nan(mlp)
+    expected = fast(x)
+    monkeypatch.setattr(fast._program, "run", None)
+    for actual in (fast(x), *fast._call_flat([x])):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_threads_that_meet_a_nan_together_widen_the_weights_once(mlp, monkeypatch):
+    sym, x, barrier = mlp.quantized(), with_nan(mlp), threading.Barrier(3, timeout=60)
+    alone, raced = sym.bind(), sym.bind()
+    alone(x)
+
+    def prepare(*args, original=program.prepare, **kwargs):
+        barrier.wait()
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(program, "prepare", prepare)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(raced, [x] * 3))
+    assert len(raced._machine._shared) == len(alone._machine._shared)
+
+
+def test_a_nan_adds_no_note(mlp):
+    sym = mlp.quantized(excluded_sym_names=["part_4"])
+    fast = fb.amp.convert_symbol(sym, "float16").bind()
+    notes = fast.report().notes
+    fast(with_nan(mlp))
+    assert len(notes) == 1
+    assert fast.report().notes == notes
+
+
+def test_after_a_nan_sizes_that_depend_on_data_are_found_anew():
+    def net(x, *layers):
+        return apply(x[torch.rand_like(x[:, 0]) > 0.5], *layers)
+
+    case = Case(net, nn.Linear(8, 8), draw=rows((8,)))
+    fast = case.quantized().bind()
+    for _ in range(3):
+        is_nan = fast(with_nan(case, 400)).isnan().any(1)
+        assert 0.4 < is_nan.float().mean() < 0.6
 
 
 def test_empty_batch_and_strided_input(mlp):
@@ -238,7 +290,7 @@ def test_a_nan_does_not_widen_the_tables(wide_and_deep):
     after = fast(x)
     assert after[1].isnan().all()
     assert error_of(after[::2], before[::2]) < 0.01
-    lookups = [x for x in fast._program._emulation()._graph.nodes if x.op == "embedding"]
+    lookups = [x for x in fast._program.emulation._graph.nodes if x.op == "embedding"]
     assert {x.inputs[0].dtype for x in lookups} == {"int8"}
 
 

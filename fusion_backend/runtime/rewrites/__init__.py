@@ -43,7 +43,9 @@ def prepare(
         graph = widen_accumulators(graph)
     if not native:
         return graph
-    with_kernels = choose_precisions(graph, machine) if machine else set()
-    if machine and machine.library and not emulate:
-        graph = merge_sibling_layers(fold_tables(graph, machine))
+    # An emulation goes by the precisions that were chosen, and reported, for its program.
+    if machine and not emulate:
+        choose_precisions(graph, machine)
+        graph = merge_sibling_layers(fold_tables(graph, machine)) if machine.library else graph
+    with_kernels = machine.low_kernels if machine else set()
     return decompose_batch_norms(write_out_roundings(graph, with_kernels))
