@@ -1,5 +1,6 @@
 """Running the float graph on calibration data, and watching the values that will be quantized."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -33,7 +34,10 @@ def values_of(
     batches: Iterable[Batch],
     machine: Machine,
 ) -> Iterator[tuple[Batch, list[Array]]]:
-    """Some values of a model, for each batch. Its state goes from one to the next, as in calls."""
+    """Some values of a model, for each batch. Its state goes from one to the next, as in calls.
+
+    Each batch comes back as a copy, which has the sizes that depend on data too.
+    """
     first = len(graph.inputs) - len(interface.state)
     next_state = [
         graph.outputs[interface.updates[index]] if index in interface.updates else old
@@ -41,7 +45,8 @@ def values_of(
     ]
     program = Program(Graph(graph.inputs, [*values, *next_state]), machine, native=True)
     state = list(interface.state)
-    for batch in batches:
+    for given in batches:
+        batch = dataclasses.replace(given, sizes=dict(given.sizes))
         outputs = _run(program, batch, state)
         found, state = outputs[: len(values)], outputs[len(values) :]
         yield batch, [x.float().numpy() if is_torch(x) else x for x in found]

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -28,6 +29,7 @@ class Search:
         self._quantizer, self._evaluate, self._max_loss = quantizer, evaluate, max_loss
         self._trials: dict[frozenset[str], Trial] = {}
         self._names = list(dict.fromkeys([*quantizer.sites, *(x.name for x in quantizer.tables)]))
+        self._work = _multiplications(quantizer)
         self._best = self._score(quantizer.float_symbol)
         if not math.isfinite(self._best):
             raise OptionError(f"evaluate gave {self._best} for the float32 model")
@@ -71,17 +73,9 @@ class Search:
 
     def _record(self, returned: Collection[str], score: float) -> None:
         loss = (self._best - score) / (abs(self._best) or 1)
-        work = self._work()
-        share = 1 - sum(work.get(name, 0) for name in returned) / (sum(work.values()) or 1)
+        in_int8 = sum(count for name, count in self._work.items() if name not in returned)
+        share = in_int8 / (self._work.total() or 1)
         self._trials[frozenset(returned)] = Trial(tuple(returned), share, score, loss, False)
-
-    def _work(self) -> dict[str, int]:
-        """Each layer's multiplications, on the first batch."""
-        batches, work = self._quantizer.batches, {}
-        for name, site in self._quantizer.sites.items():
-            shape = dims.evaluate(site.layer.shape, batches[0].sizes)
-            work[name] = weight_count(site.layer) * math.prod(shape) // shape[site.axis]
-        return work
 
     def _ranking(self) -> list[str]:
         """Layers and lookups, by the error that each adds to the outputs when it alone is int8."""
@@ -105,6 +99,17 @@ class Search:
         interface, batches = self._quantizer.float_symbol._interface, self._quantizer.batches
         results = values_of(graph, interface, floats, batches, machine)
         return [x for _, arrays in results for x in arrays]
+
+
+def _multiplications(quantizer: Quantizer) -> Counter[str]:
+    """Of each layer that can be int8, on the batches that were kept."""
+    sym, sites, work = quantizer.float_symbol, quantizer.sites, Counter[str]()
+    sources, machine = [site.source for site in sites.values()], quantizer.machine.on_trial()
+    for batch, _ in values_of(sym._graph, sym._interface, sources, quantizer.batches, machine):
+        for name, site in sites.items():
+            shape = dims.evaluate(site.layer.shape, batch.sizes)
+            work[name] += weight_count(site.layer) * math.prod(shape) // shape[site.axis]
+    return work
 
 
 def _relative_error(actual: Array, expected: Array) -> float:

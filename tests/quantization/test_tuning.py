@@ -46,6 +46,28 @@ def test_a_loose_limit_returns_none_and_a_tight_one_all(case, max_loss, returned
     )
 
 
+def test_the_share_in_int8_where_there_is_little_to_count(case):
+    def shares(batches, **settings):
+        sym = tune_accuracy(case.sym, batches, case.evaluate, 0.5, **settings)
+        return [trial.int8_share for trial in sym.report().trade_off]
+
+    assert shares([case.draw(0), *case.batches]) == [1, 0]
+    assert shares(case.batches, excluded_sym_names=["*"]) == [0]
+
+
+def test_int8_may_change_how_many_rows_pass_a_threshold():
+    def net(x, first, second):
+        y = first(x)
+        return second(y[y[:, 0] > 0])
+
+    def evaluate(model):
+        return 1 - 0.1 * sum("quantized" in node.attrs for node in model.symbol.nodes)
+
+    case = Case(net, nn.Linear(8, 8), nn.Linear(8, 8), draw=rows((8,)))
+    sym = tune_accuracy(case.sym, [case.draw(20_000)], evaluate, max_loss=0.15)
+    assert [x.float32_nodes for x in sym.report().trade_off if x.chosen] == [(f"{FC}_0",)]
+
+
 def test_a_negative_score_loses_by_its_magnitude(case):
     sym = tune_accuracy(case.sym, case.batches, lambda model: case.evaluate(model) - 2, 0.025)
     assert len(reasons_of(sym)) == 1
