@@ -51,7 +51,7 @@ class FusedModel:
         if self._machine.options.verify and symbol._is_native:
             from fusion_backend.verification import Verifier  # which needs torch
 
-            self._verifier = Verifier(symbol._graph, self._program, self._machine.options)
+            self._verifier = Verifier(symbol._graph, self._program, self._machine)
         self._state = [array.copy() for array in (interface.state if state is None else state)]
         self._state_lock = LockPerProcess()
         self._complain()

@@ -4,17 +4,17 @@ A second program keeps the values around every fused node. Keeping them changes 
 shared and layers merged, so the outputs of the real program are checked too.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fusion_backend.calling.tensors import is_torch
-from fusion_backend.config import Options
 from fusion_backend.errors import FusionError
 from fusion_backend.frontend.arrays import to_array, to_tensor
 from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.graph.consistency import every_node
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.ops import INT8_OPS
 from fusion_backend.runtime.machine import Machine
@@ -27,11 +27,12 @@ _ROUNDED_ROWS = 0.03
 class Verifier:
     """Runs as `program` does, and raises where that differs from the unfused graph in torch."""
 
-    def __init__(self, graph: Graph, program: Program, options: Options) -> None:
-        self._machine = machine = Machine(options)
+    def __init__(self, graph: Graph, program: Program, theirs: Machine) -> None:
+        self._machine = machine = Machine(theirs.options)  # so that the report shows none of this
+        machine.check_shapes = theirs.check_shapes
         self._graph, self._program = graph, program
         self._checks = {
-            node: _Check(node.subgraph, [node], machine)
+            node: _Check(node.subgraph, Graph(node.inputs, [node]), machine)
             for node in graph.nodes
             if node.subgraph and _is_repeatable(node.subgraph) and all(map(_is_plain, node.inputs))
         }
@@ -39,7 +40,7 @@ class Verifier:
         self._kept = [x for x in dict.fromkeys(around) if not x.is_constant]
         watched = Graph(graph.inputs, [*self._kept, *graph.outputs])
         self._watched = Program(watched, machine, native=True)
-        self._whole = _Check(graph, graph.nodes, machine) if _is_repeatable(graph) else None
+        self._whole = _Check(graph, graph, machine) if _is_repeatable(graph) else None
 
     def run(self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> list[Any]:
         inputs, found_sizes = list(map(_tensor, tensors, self._graph.inputs)), dict(sizes)
@@ -86,16 +87,16 @@ class Verifier:
 
 
 class _Check:
-    """`graph` in torch, as the reference for `nodes`, which compute the same."""
+    """`graph` in torch, as the reference for `fused`, which computes the same."""
 
-    def __init__(self, graph: Graph, nodes: Sequence[Node], machine: Machine) -> None:
+    def __init__(self, graph: Graph, fused: Graph, machine: Machine) -> None:
         unfused = inline(graph, lambda node: node.subgraph, rename=False)
         self._program = Program(unfused, machine, native=False)
-        inside = list(_opened(nodes))
+        inside = list(every_node(fused))
         ops, types = {x.op for x in inside}, {x.dtype for y in inside for x in (y, *y.inputs)}
         self._is_int8, self._rounds_rows = not ops.isdisjoint(INT8_OPS), "round_rows" in ops
         self._precision = torch.float16 if "float16" in types else torch.float64
-        if "bfloat16" in types or (self._is_int8 and len(nodes) > 1):
+        if "bfloat16" in types or (self._is_int8 and len(fused.nodes) > 1):
             self._precision = torch.bfloat16  # whose step is about that of int8
 
     def difference(
@@ -119,15 +120,8 @@ class _Check:
         return step + self._rounds_rows * _ROUNDED_ROWS * largest
 
 
-def _opened(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        if node._fusion:
-            yield from _opened([*node._fusion.subgraph.nodes, *node._fusion.body.nodes])
-
-
 def _is_repeatable(graph: Graph) -> bool:
-    return not any(node.attrs.get("impure") for node in _opened(graph.nodes))
+    return not any(node.attrs.get("impure") for node in every_node(graph))
 
 
 def _is_plain(node: Node) -> bool:

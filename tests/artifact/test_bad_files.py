@@ -143,7 +143,11 @@ def test_impossible_scale_or_zero_point(saved, bad, attrs, cause):
     assert cause in refusal(forge(saved, bad, change))
 
 
-def test_graph_that_is_wrong_at_other_sizes_alone_is_refused_at_those(saved, bad):
+@pytest.mark.parametrize("verify", ["0", "1"])
+def test_graph_that_is_wrong_at_other_sizes_alone_is_refused_at_those(
+    saved, bad, verify, monkeypatch
+):
+    monkeypatch.setenv("FUSION_VERIFY", verify)
     loaded = fb.load(forge(saved, bad, size("16 if d0 < 5 else 4000")))
     assert loaded(columns(4)).hidden.shape == (4, 16)
     with pytest.raises(
