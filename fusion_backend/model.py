@@ -24,6 +24,7 @@ from fusion_backend.runtime.lowering.table import NO_ONEDNN
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
+from fusion_backend.runtime.segment import as_words
 
 if TYPE_CHECKING:
     import torch
@@ -58,8 +59,8 @@ class FusedModel:
 
         # A plan exists only for dtypes and shapes that were checked, so finding one is the check.
         whole = None if self._verifier else self._program.whole
-        self._gives_bfloat16 = any(spec.dtype == "bfloat16" for spec in self.outputs)
-        is_direct = interface.limits.inputs and not (interface.updates or self._gives_bfloat16)
+        gives_words = any(spec.dtype == "bfloat16" for spec in self.outputs)  # see `as_numbers`
+        is_direct = interface.limits.inputs and not (interface.updates or gives_words)
         self._run_known = whole.plans.run if whole and is_direct else lambda tensors: None
         self._bare_count = interface.arguments.bare_count
         self._read, self._build = interface.arguments.read, interface.result.build
@@ -198,14 +199,11 @@ class FusedModel:
             for index in updates:
                 require_changeable(index, targets, [node.name for node in nodes])
             for index, output in updates.items():
-                write_back(targets[index], outputs[output])
+                target, value = targets[index], outputs[output]
+                if nodes[index].dtype == "bfloat16":  # which torch hands to NumPy as raw words
+                    target, value = as_words(target), as_words(value)
+                write_back(target, value)
             self._state = state
-        if self._gives_bfloat16:  # which native code hands to NumPy as raw words
-            typed = zip(outputs, self._symbol._graph.outputs, strict=True)
-            return [
-                x.view(dtypes.numbers(n.dtype)) if isinstance(x, np.ndarray) else x
-                for x, n in typed
-            ]
         return outputs
 
     def _complain(self) -> None:

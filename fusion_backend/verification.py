@@ -18,7 +18,7 @@ from fusion_backend.graph.consistency import every_node
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.ops import INT8_OPS
 from fusion_backend.runtime.machine import Machine
-from fusion_backend.runtime.program import Program
+from fusion_backend.runtime.program import Program, as_numbers
 
 # Of the largest value: what rounding a layer's input to int8, row by row, may move its result by.
 _ROUNDED_ROWS = 0.03
@@ -43,11 +43,11 @@ class Verifier:
         self._whole = _Check(graph, graph, machine) if _is_repeatable(graph) else None
 
     def run(self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> list[Any]:
-        inputs, found_sizes = list(map(_tensor, tensors, self._graph.inputs)), dict(sizes)
+        inputs, found_sizes = list(map(_tensor, tensors)), dict(sizes)
         found = self._watched.run(inputs, found_sizes, True)
         values = dict(zip(self._kept, found, strict=False))
         for node, check in self._checks.items():
-            given = [_tensor(x.value, x) if x.is_constant else values[x] for x in node.inputs]
+            given = [to_tensor(x.value) if x.is_constant else values[x] for x in node.inputs]
             answers = {index: values[x] for index, x in self._results(node).items()}
             difference = check.difference(given, found_sizes, answers)
             if difference and any(x.dtype in ("uint8", "int8") for x in node.inputs):
@@ -59,10 +59,11 @@ class Verifier:
 
         if self._whole is None:  # a random draw, or an op's effect, must happen once
             outputs = found[len(self._kept) :]
-            return [to_array(x) if is_torch(x) and not as_torch else x for x in outputs]
+            outputs = [to_array(x) if is_torch(x) and not as_torch else x for x in outputs]
+            return as_numbers(outputs, self._graph.outputs)
         outputs = self._program.run(tensors, dict(sizes), as_torch)
         pairs = enumerate(zip(outputs, self._graph.outputs, strict=True))
-        answers = {index: _tensor(x, node) for index, (x, node) in pairs if _is_plain(node)}
+        answers = {index: _tensor(x) for index, (x, node) in pairs if _is_plain(node)}
         if difference := self._whole.difference(inputs, sizes, answers):
             raise FusionError(
                 "FUSION_VERIFY: each fused node agrees with its subgraph, but the model's output "
@@ -128,11 +129,8 @@ def _is_plain(node: Node) -> bool:
     return node.dtype in dtypes.PLAIN
 
 
-def _tensor(value: Any, node: Node) -> Any:
-    """Native code hands bfloat16 to NumPy as raw words."""
-    if is_torch(value):
-        return value
-    return to_tensor(value, node.dtype if value.dtype.name == "uint16" else None)
+def _tensor(value: Any) -> Any:
+    return value if is_torch(value) else to_tensor(value)
 
 
 def _blame(node: Node, difference: str) -> str:

@@ -8,6 +8,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -96,3 +98,35 @@ def test_stand_in_inside_another_module(symbol):
     outer = nn.Sequential(nn.Tanh(), symbol.bind().as_module()).eval()
     assert not outer.state_dict()
     assert_like_eager(outer, nn.Sequential(nn.Tanh(), MODEL), torch.randn(3, 4))
+
+
+class Total(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.register_buffer("total", torch.ones(3).to(dtype))
+
+    def forward(self, x):
+        return self.total.copy_((self.total.float() + x).to(self.total.dtype)).float()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_state_in_a_dtype_that_numpy_lacks(dtype, monkeypatch):
+    x = torch.tensor([1.0, 2, -3])
+    symbol = fb.capture(Total(dtype).eval(), x)
+    for backend, verify in [("ONEDNN", "0"), ("ONEDNN", "1"), ("NONE", "0")]:
+        monkeypatch.setenv("FUSION_VERIFY", verify)
+        model, fast = Total(dtype), symbol.bind(backend=backend)
+        for given in (x, x, x.numpy(), x.numpy()):
+            assert fast(given).tolist() == model(x).tolist()
+
+
+@pytest.mark.parametrize("backend", ["ONEDNN", "NONE"])
+@pytest.mark.parametrize("step", [torch.ones(3), np.ones(3, np.float32)])
+def test_an_array_of_bfloat16_that_the_model_changes(backend, step):
+    def model(x, step):
+        return x.copy_((x.float() + step).bfloat16()).float() * 2
+
+    fast = fb.optimize(model, (torch.ones(3).bfloat16(), torch.ones(3)), backend=backend)
+    x = np.array([1, 2, -3], ml_dtypes.bfloat16)
+    assert fast(x, step).tolist() == [4, 6, -4]
+    assert x.tolist() == [2, 3, -2]

@@ -112,7 +112,7 @@ class Program:
         """
         given = set(sizes)
         try:
-            return self._run(tensors, sizes, as_torch, timings)
+            return as_numbers(self._run(tensors, sizes, as_torch, timings), self._graph.outputs)
         except NotFiniteError:
             for name in sizes.keys() - given:
                 del sizes[name]
@@ -160,16 +160,28 @@ class Program:
         return [kernel for stage in self._stages for kernel in stage.kernels()]
 
 
+def as_numbers(values: Sequence[Any], nodes: Sequence[Node]) -> list[Any]:
+    """Native code and torch hand bfloat16 to NumPy as raw words."""
+    return [
+        x.view(dtypes.numbers(node.dtype))
+        if node.dtype == "bfloat16" and isinstance(x, np.ndarray)
+        else x
+        for x, node in zip(values, nodes, strict=True)
+    ]
+
+
 def _is_plain(node: Node) -> bool:
     return node.dtype in dtypes.PLAIN
 
 
 def _converted(value: Any, node: Node) -> Any:
     """An input in its node's dtype, where another serves for that."""
-    if dtype_name(value) in (node.dtype, "uint16"):
+    if dtype_name(value) == node.dtype:
         return value
     if is_torch(value):
-        return value.to(getattr(sys.modules["torch"], node.dtype))
+        dtype = getattr(sys.modules["torch"], node.dtype)
+        # State is kept in NumPy, which holds a float8 as raw bytes.
+        return value.view(dtype) if node.dtype.startswith("float8") else value.to(dtype)
     return value.astype(dtypes.numbers(node.dtype))
 
 

@@ -46,7 +46,7 @@ class Segment:
         key = tuple([sizes[name] for name in self._key_names])
         if timings is None and (outputs := self.plans.run(tensors, key, as_torch)) is not None:
             return outputs
-        tensors = [_raw(plain(node.name, x)) for node, x in zip(self.inputs, tensors, strict=True)]
+        tensors = [as_words(plain(n.name, x)) for n, x in zip(self.inputs, tensors, strict=True)]
         with building:
             if (plan := self.plans.find(tensors, key)) is None:
                 with self._tuning():
@@ -108,7 +108,7 @@ class Segment:
         return InputError(f"{what} cannot run on the shapes of {shapes}: {cause}")
 
 
-def _raw(tensor: Any) -> Any:
+def as_words(tensor: Any) -> Any:
     """Native code knows NumPy's bfloat16 as raw words."""
     is_array = isinstance(tensor, np.ndarray)
     return tensor.view(dtypes.storage(tensor.dtype.name)) if is_array else tensor
