@@ -1,86 +1,20 @@
-"""Which nodes compute in int8, and which values are held in it.
+"""How far int8 reaches around its layers: which cheap nodes join them, and which values are bytes.
 
-Layers are the heavy nodes. The cheap ones are *movers*, which hand bytes on under the scale that
-they came with, and sums and average pools, which read bytes and compute floats.
+The cheap nodes are *movers*, which hand bytes on under the scale that they came with, and sums and
+average pools, which read bytes and compute floats.
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
-import numpy as np
-
-from fusion_backend.decline import Decline, require
-from fusion_backend.graph import Graph, Node, int8
+from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.dims import dims_in
 from fusion_backend.graph.ops import POOLS
+from fusion_backend.quantization.sites import Site, parts_of
 
-_WEIGHTED = ("linear", "conv", "conv_transpose")
 _MOVERS = ("max_pool", "adaptive_max_pool", "concat", "stack")
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
-    """A node of the graph that is a layer, or a fused node around one."""
-
-    node: Node
-    layer: Node  # in its body
-    source: Node  # the value of the graph that the layer reads
-    addends: frozenset[Node] = frozenset()  # those that the rest of the body only adds
-    rereads_source: bool = False  # whether the rest of the body reads the source too
-
-    @property
-    def axis(self) -> int:
-        """That of the source's channels."""
-        return 1 if self.layer.op == "conv" else len(self.source.shape) - 1
-
-    @property
-    def weight(self) -> Node:
-        return self.layer.input("weight")
-
-
-def parts_of(node: Node) -> tuple[Node, ...]:
-    """What a node computes: the nodes of its body, or itself."""
-    if node._fusion is None:
-        return (node,)
-    return tuple(part for inner in node._fusion.body.nodes for part in parts_of(inner))
-
-
-def has_layer(node: Node) -> bool:
-    return any(part.op in _WEIGHTED for part in parts_of(node))
-
-
-def site_of(node: Node, *, is_dynamic: bool) -> Site:
-    """For a node that has a layer. It declines one that cannot be quantized."""
-    fusion = node._fusion
-    require(not (fusion and fusion.kernel), "it runs in a Python kernel")
-    layer, *others = (part for part in parts_of(node) if part.op in _WEIGHTED)
-    require(layer.dtype == "float32", f"it is {layer.dtype}, not float32")
-    require(layer.op != "conv_transpose", "a transposed convolution has no int8 kernel")
-    source, *weights = layer.inputs
-    require(all(x.is_constant for x in weights), "its weights are computed at run time")
-    if reason := int8.why_no_kernel(layer):
-        raise Decline(reason)
-    require(layer.op == "linear" or not is_dynamic, "a convolution needs calibrated scales")
-    require(not source.is_constant, "its input is a constant")
-    require(all(np.isfinite(x.value).all() for x in weights), "its weights hold NaN or inf")
-    if fusion is None:
-        return Site(node, layer, source)
-
-    body = fusion.body
-    is_first = not others and parts_of(node) == body.nodes and source in body.inputs
-    require(is_first, f"its layers are part of {fusion.pattern}")
-    outer = dict(zip(body.inputs, node.inputs, strict=True))
-    later = {x: [part for part in body.readers(x) if part is not layer] for x in body.inputs}
-    addends = frozenset(outer[x] for x in body.inputs if _is_only_added(x, later[x]))
-    return Site(node, layer, outer[source], addends, bool(later[source]))
-
-
-def _is_only_added(value: Node, readers: Collection[Node]) -> bool:
-    is_added = all(x.op == "add" and x.shape == value.shape for x in readers)
-    return bool(readers) and is_added and value.dtype == "float32"
-
-
-def is_mover(node: Node) -> bool:
+def _is_mover(node: Node) -> bool:
     return all(x.op in _MOVERS or x.kind == "view" for x in parts_of(node))
 
 
@@ -89,7 +23,7 @@ def _is_cheap(node: Node) -> bool:
         return False
     if not node.inputs or any(x.is_constant or x.dtype != "float32" for x in node.inputs):
         return False
-    if is_mover(node):
+    if _is_mover(node):
         return not any(x.is_constant for part in parts_of(node) for x in part.inputs)
     return _is_sum(node) or (node.op in POOLS and not any(dims_in(node.attrs)))
 
@@ -136,7 +70,7 @@ class Extent:
             return any(is_between) if is_full and node.kind != "view" else all(is_between)
 
         self.cheap = {node: None for node in graph.nodes if node in cheap and is_int8(node)}
-        self.movers = dict.fromkeys(filter(is_mover, self.cheap))
+        self.movers = dict.fromkeys(filter(_is_mover, self.cheap))
         coded = [*(site.source for site in sites), *(x for node in self.cheap for x in node.inputs)]
         self.coded = dict.fromkeys([*coded, *self.movers])
         # An addend is read as bytes where that spares its producer from writing floats too.

@@ -19,9 +19,10 @@ from fusion_backend.graph.ops import INT8_OPS, OPS, POOLS, TABLE_READERS
 from fusion_backend.quantization import codes, weights
 from fusion_backend.quantization.batches import Batch, Batches
 from fusion_backend.quantization.calibration import observe, values_of, with_progress
-from fusion_backend.quantization.extent import Extent, Site, has_layer, parts_of, site_of
+from fusion_backend.quantization.extent import Extent
 from fusion_backend.quantization.rewriting import Int8Layer, Rewriter
 from fusion_backend.quantization.settings import Settings
+from fusion_backend.quantization.sites import Site, has_layer, parts_of, site_of
 from fusion_backend.quantization.smoothing import choose_factors
 from fusion_backend.quantization.statistics import Statistics
 from fusion_backend.report import Declined

@@ -14,7 +14,8 @@ from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.ops import INT8_OPS, TABLE_READERS
 from fusion_backend.quantization.codes import Code
-from fusion_backend.quantization.extent import Extent, Site, parts_of
+from fusion_backend.quantization.extent import Extent
+from fusion_backend.quantization.sites import Site, parts_of
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,15 @@
-"""Choosing kernels by measuring them, and remembering the choices on disk."""
+"""Choosing kernels by measuring them."""
 
 import contextlib
-import hashlib
-import json
-import logging
-import os
-import platform
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fusion_backend import native
 from fusion_backend.onednn import Library
 from fusion_backend.progress import progress_bar
+from fusion_backend.runtime.choice_file import ChoiceFile
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -26,10 +20,6 @@ _SECONDS_FOR_A_CHOICE = 0.04
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 50
 # A measurement has the weights in cache and the machine's noise, so a narrow win proves nothing.
 _MARGIN = 0.98
-# Raise it when a kernel changes enough to make old choices wrong.
-_GENERATION = 1
-
-_log = logging.getLogger("fusion_backend")
 
 
 class Tuner:
@@ -84,41 +74,3 @@ def measure(plans: Mapping[str, native.Plan]) -> dict[str, float]:
         for name, plan in plans.items():
             times[name].append(sum(plan.profile([], False)[1]))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
-
-
-class ChoiceFile:
-    """The choices for one CPU, library and thread count. No fault of the disk is an error."""
-
-    def __init__(self, folder: str | None, library: Library, threads: int) -> None:
-        machine = _GENERATION, _cpu_name(), native.isa(), library.version, library.isa, threads
-        digest = hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
-        base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._path = Path(folder or Path(base, "fusion-backend"), f"kernels-{digest}.json")
-
-    def read(self) -> dict[str, str]:
-        try:
-            stored = json.loads(self._path.read_text(encoding="utf-8"))
-        except (OSError, ValueError, RecursionError):
-            return {}
-        pairs = stored.items() if isinstance(stored, dict) else ()
-        return {key: choice for key, choice in pairs if isinstance(choice, str)}
-
-    def add(self, choices: Mapping[str, str]) -> None:
-        """Keeps what other processes have added, and is never seen half written."""
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-                draft = Path(folder, self._path.name)
-                draft.write_text(json.dumps({**self.read(), **choices}, indent=1), encoding="utf-8")
-                draft.replace(self._path)
-        except OSError as error:
-            _log.warning("The tuned choices cannot be kept in %s: %s", self._path.parent, error)
-
-
-def _cpu_name() -> str:
-    """With its family and model, as a virtual machine may give many CPUs one name."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    except OSError:
-        return platform.processor()
-    return " ".join(line for line in lines if line.startswith(("model", "cpu family", "CPU part")))

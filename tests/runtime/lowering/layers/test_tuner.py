@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from fusion_backend.runtime import tuner
+from fusion_backend.runtime.choice_file import ChoiceFile
 from fusion_backend.runtime.machine import Machine
 from tests.runtime.lowering.layers.support import check, steps
 
@@ -47,10 +48,10 @@ def test_the_fastest_wins_and_is_remembered(tuned, clock, fastest, step):
 
 
 def test_choices_belong_to_a_thread_count(library, tmp_path):
-    tuner.ChoiceFile(tmp_path, library, 1).add({"a": "own"})
-    tuner.ChoiceFile(tmp_path, library, 1).add({"b": "own"})
-    assert tuner.ChoiceFile(tmp_path, library, 1).read() == {"a": "own", "b": "own"}
-    assert tuner.ChoiceFile(tmp_path, library, 2).read() == {}
+    ChoiceFile(tmp_path, library, 1).add({"a": "own"})
+    ChoiceFile(tmp_path, library, 1).add({"b": "own"})
+    assert ChoiceFile(tmp_path, library, 1).read() == {"a": "own", "b": "own"}
+    assert ChoiceFile(tmp_path, library, 2).read() == {}
 
 
 @pytest.mark.parametrize(

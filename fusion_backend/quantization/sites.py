@@ -1,0 +1,73 @@
+"""The layers that can compute in int8, and why the others cannot."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusion_backend.decline import Decline, require
+from fusion_backend.graph import Node, int8
+
+_WEIGHTED = ("linear", "conv", "conv_transpose")
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A node of the graph that is a layer, or a fused node around one."""
+
+    node: Node
+    layer: Node  # in its body
+    source: Node  # the value of the graph that the layer reads
+    addends: frozenset[Node] = frozenset()  # those that the rest of the body only adds
+    rereads_source: bool = False  # whether the rest of the body reads the source too
+
+    @property
+    def axis(self) -> int:
+        """That of the source's channels."""
+        return 1 if self.layer.op == "conv" else len(self.source.shape) - 1
+
+    @property
+    def weight(self) -> Node:
+        return self.layer.input("weight")
+
+
+def parts_of(node: Node) -> tuple[Node, ...]:
+    """What a node computes: the nodes of its body, or itself."""
+    if node._fusion is None:
+        return (node,)
+    return tuple(part for inner in node._fusion.body.nodes for part in parts_of(inner))
+
+
+def has_layer(node: Node) -> bool:
+    return any(part.op in _WEIGHTED for part in parts_of(node))
+
+
+def site_of(node: Node, *, is_dynamic: bool) -> Site:
+    """For a node that has a layer. It declines one that cannot be quantized."""
+    fusion = node._fusion
+    require(not (fusion and fusion.kernel), "it runs in a Python kernel")
+    layer, *others = (part for part in parts_of(node) if part.op in _WEIGHTED)
+    require(layer.dtype == "float32", f"it is {layer.dtype}, not float32")
+    require(layer.op != "conv_transpose", "a transposed convolution has no int8 kernel")
+    source, *weights = layer.inputs
+    require(all(x.is_constant for x in weights), "its weights are computed at run time")
+    if reason := int8.why_no_kernel(layer):
+        raise Decline(reason)
+    require(layer.op == "linear" or not is_dynamic, "a convolution needs calibrated scales")
+    require(not source.is_constant, "its input is a constant")
+    require(all(np.isfinite(x.value).all() for x in weights), "its weights hold NaN or inf")
+    if fusion is None:
+        return Site(node, layer, source)
+
+    body = fusion.body
+    is_first = not others and parts_of(node) == body.nodes and source in body.inputs
+    require(is_first, f"its layers are part of {fusion.pattern}")
+    outer = dict(zip(body.inputs, node.inputs, strict=True))
+    later = {x: [part for part in body.readers(x) if part is not layer] for x in body.inputs}
+    addends = frozenset(outer[x] for x in body.inputs if _is_only_added(x, later[x]))
+    return Site(node, layer, outer[source], addends, bool(later[source]))
+
+
+def _is_only_added(value: Node, readers: Collection[Node]) -> bool:
+    is_added = all(x.op == "add" and x.shape == value.shape for x in readers)
+    return bool(readers) and is_added and value.dtype == "float32"
