@@ -26,6 +26,7 @@ def check(x, weight, threads, bias=None, addend=None, bounds=OPEN, width=None, l
     out = slots.out(expected.shape, layout=layout)
     step = native.fully_connected(*operands, *bounds, out, threads)
     assert_close(slots.run(step), expected.clamp(*bounds), atol=1e-4)
+    return step.kernel.partition(":")[0]
 
 
 @pytest.mark.parametrize("vectors", [1, 2, 3, 4, 8])
@@ -47,6 +48,17 @@ def test_strides_addend_and_bounds(threads, layout):
     x, weight = lay_out(torch.randn(37, 19), layout), torch.randn(53, 19)
     for addend in [lay_out(torch.randn(37, 53), "padded"), torch.randn(53).expand(37, 53)]:
         check(x, weight, threads, addend=addend, bounds=(0, 6), layout="padded")
+
+
+@pytest.mark.parametrize("depth", [64, 77, 2100])
+def test_few_outputs_are_dot_products(threads, depth):
+    for columns in {1, native.vector_lanes() // 4}:
+        x, weight = lay_out(torch.randn(37, depth) / 9, "padded"), torch.randn(columns, depth)
+        x[1, 2], x[4, 0], x[8, -1] = math.nan, math.inf, -math.inf
+        extras = torch.randn(columns), lay_out(torch.randn(37, columns), "padded"), (-1, 2)
+        assert check(x, weight, threads) == "dot_products"
+        assert check(x, weight, threads, *extras, layout="padded") == "dot_products"
+        assert check(x[:3], weight, threads) == "fully_connected"
 
 
 def test_a_deep_layer_takes_its_bias_addend_and_bounds_once(threads):

@@ -2,6 +2,7 @@
 #include "core/tasks.h"
 #include "kernels/matrix_kernels.h"
 #include "kernels/product.h"
+#include "kernels/summation.h"
 
 namespace fusion::FUSION_ISA {
 namespace {
@@ -92,6 +93,64 @@ class FullyConnected final : public Step {
   bool streams_rows_;
 };
 
+// A model's last layer often has an output or two, which would fill few of a vector's lanes. Here
+// vectors run along the inputs instead.
+class DotProducts final : public Step {
+ public:
+  static bool pays(const Operand& source, Index columns) {
+    return 0 < columns && columns <= kLanes / 4 && source.is_dense(1) &&
+           source.shape[1] >= 4 * kLanes && source.shape[0] >= kFewestRows * columns;
+  }
+
+  DotProducts(const Operand& source, const Operand& panels, const OptionalOperand& bias,
+              const OptionalOperand& addend, Clamp clamp, const Operand& out, int threads)
+      : Step(kernel_name("dot_products"), threads),
+        source_(reads(source)),
+        panel_(reads(panels)),
+        bias_(reads(bias)),
+        addend_(reads(addend)),
+        out_(writes(out)),
+        clamp_(clamp),
+        blocks_(out.shape[0], kFewestRows, threads) {
+    reserve_scratch(count_of({out.shape[1], source.shape[1], sizeof(float)}));
+  }
+
+  void run(const Frame& frame) const override {
+    for_each_task(threads_, blocks_.count(), [&](Index block, int thread) {
+      run_block(frame, block, thread_scratch<float>(frame, thread));
+    });
+  }
+
+ private:
+  // For each output. Fewer would not repay gathering its weights from the panel.
+  static constexpr Index kFewestRows = 8;
+
+  void run_block(const Frame& frame, Index block, float* weights) const {
+    const Index depth = source_.shape[1], columns = out_.shape[1];
+    const float *bias = frame.data<float>(bias_), *addend = frame.data<float>(addend_);
+    copy_tile({frame.data<float>(panel_), 1, panel_.strides[1]}, {weights, depth, 1}, columns,
+              depth, sizeof(float));
+    for (Index row = blocks_.begin(block), end = blocks_.begin(block + 1); row < end; ++row) {
+      const float* x = frame.data<float>(source_) + row * source_.strides[0];
+      for (Index j = 0; j < columns; ++j) {
+        const float* w = weights + j * depth;
+        const auto term = [=](Index i, auto lanes) {
+          return lanes.load(x + i) * lanes.load(w + i);
+        };
+        float sum = sum_vectors(depth, term) + (bias ? bias[j] : 0);
+        if (addend) sum += addend[row * addend_->strides[0] + j];
+        frame.data<float>(out_)[row * out_.strides[0] + j] = clamp_(splat(sum))[0];
+      }
+    }
+  }
+
+  Operand source_, panel_;
+  OptionalOperand bias_, addend_;
+  Operand out_;
+  Clamp clamp_;
+  Pieces blocks_;
+};
+
 }  // namespace
 
 StepPtr fully_connected(const Operand& source, const Operand& panels, const OptionalOperand& bias,
@@ -116,8 +175,11 @@ StepPtr fully_connected(const Operand& source, const Operand& panels, const Opti
     addend->expect_shape("the addend", out.shape);
     require(addend->is_dense(1), "the addend's rows must be dense");
   }
-  return std::make_unique<FullyConnected>(source, panels, bias, addend, Clamp{low, high}, out,
-                                          threads);
+  const Clamp clamp{low, high};
+  if (DotProducts::pays(source, columns)) {
+    return std::make_unique<DotProducts>(source, panels, bias, addend, clamp, out, threads);
+  }
+  return std::make_unique<FullyConnected>(source, panels, bias, addend, clamp, out, threads);
 }
 
 }  // namespace fusion::FUSION_ISA
