@@ -56,7 +56,7 @@ def _conv(builder: PlanBuilder, unit: Unit) -> None:
     prefer = "direct"
     if conv.is_pointwise:
         candidates["own"] = conv.emit_pointwise
-        prefer = "own" if native.isa() == "avx2" else prefer
+        prefer = "own" if native.isa() != "portable" else prefer
     elif not conv.transposed and winograd.applies(builder, layer):
         candidates["winograd"] = lambda into, n: winograd.emit_winograd(into, layer, source, n)
         prefer = "winograd" if winograd.pays(builder, layer) else prefer
