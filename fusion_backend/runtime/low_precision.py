@@ -16,8 +16,8 @@ from fusion_backend.runtime.machine import Machine
 _WITHOUT_INSTRUCTIONS = ("avx512_core", "avx512_core_vnni")
 
 
-def choose_precisions(graph: Graph, machine: Machine) -> set[str]:
-    """The low dtypes of the graph's layers that have kernels here. The rest are reported."""
+def choose_precisions(graph: Graph, machine: Machine) -> None:
+    """Note which low dtypes of the graph's layers have kernels here, and report the rest."""
     used = {node.dtype for node in graph.nodes if node.op in LAYERS} & dtypes.LOW_FLOATS
     for dtype in sorted(used):
         if machine.library and has_kernels(machine.library, dtype):
@@ -25,7 +25,6 @@ def choose_precisions(graph: Graph, machine: Machine) -> set[str]:
             machine.notes.append(f"{dtype} layers run on oneDNN's {dtype} kernels")
         else:
             _report_emulation(dtype, machine)
-    return machine.low_kernels
 
 
 def has_int8_kernels(machine: Machine | None) -> bool:

@@ -1,6 +1,6 @@
 """Views, which cost nothing, and the ops that only move or make data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,15 +82,21 @@ def _pad(builder: PlanBuilder, unit: Unit) -> None:
     node = unit.lead
     source = builder.view(node.input("input"))
     attrs: Mapping[str, Any] = builder.attrs(node)
-    inner = out = builder.destination(node, None if source.is_broadcast else source.order)
-    borders = []
+    out = builder.destination(node, None if source.is_broadcast else source.order)
     for axis, (before, after) in enumerate(zip(attrs["before"], attrs["after"], strict=True)):
         # A negative amount crops.
         source = source.slice(axis, max(-before, 0), max(source.shape[axis] + min(after, 0), 0))
-        start = max(before, 0)
-        stop = start + source.shape[axis]
-        borders += [inner.slice(axis, 0, start), inner.slice(axis, stop, None)]
-        inner = inner.slice(axis, start, stop)
-    fill = _filled(builder, attrs["value"], node.dtype, ())
-    builder.copy([(source, inner), *((fill.expand(part.shape), part) for part in borders)], "pad")
+    starts = [max(before, 0) for before in attrs["before"]]
+    pad_into(builder, source, out, starts, _filled(builder, attrs["value"], node.dtype, ()))
     builder.bind(node, out)
+
+
+def pad_into(
+    builder: PlanBuilder, source: View, out: View, starts: Sequence[int], fill: View
+) -> None:
+    """Copy `source` into `out` at `starts`, and the scalar `fill` all around it."""
+    inner, borders = out, []
+    for axis, (start, size) in enumerate(zip(starts, source.shape, strict=True)):
+        borders += [inner.slice(axis, 0, start), inner.slice(axis, start + size, None)]
+        inner = inner.slice(axis, start, start + size)
+    builder.copy([(source, inner), *((fill.expand(part.shape), part) for part in borders)], "pad")

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusion_backend import native
 from fusion_backend.decline import require
-from fusion_backend.graph import Node
+from fusion_backend.graph import Node, dtypes
 from fusion_backend.graph.dims import dims_in
 from fusion_backend.onednn import Arg, Implementation, Layout, PostOp, Window
 from fusion_backend.runtime.builder import PlanBuilder
@@ -24,6 +24,7 @@ from fusion_backend.runtime.lowering.layers.primitives import (
     library_of,
     packed,
 )
+from fusion_backend.runtime.lowering.movement import pad_into
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import ShapeError, View, dense_strides
@@ -138,12 +139,9 @@ class _Convolution:
         if not any(self._extension):
             return builder.dense(source, order)
         sizes = map(sum, zip(source.shape[2:], self._extension, strict=True))
-        inner = whole = builder.allocate("float32", (*source.shape[:2], *sizes), order)
-        zero, pairs = builder.constant(np.zeros((), np.float32)), []
-        for axis, size in enumerate(source.shape[2:], 2):
-            border, inner = inner.slice(axis, size, None), inner.slice(axis, 0, size)
-            pairs.append((zero.expand(border.shape), border))
-        builder.copy([(source, inner), *pairs], "pad")
+        whole = builder.allocate(source.dtype, (*source.shape[:2], *sizes), order)
+        zero = builder.constant(np.zeros((), dtypes.storage(source.dtype)), source.dtype)
+        pad_into(builder, source, whole, [0] * len(order), zero)
         return whole
 
     def _weights(self, builder: PlanBuilder, layout: Layout, threads: int) -> View:

@@ -11,6 +11,7 @@ from fusion_backend.runtime.lowering.elementwise import run_elementwise
 from fusion_backend.runtime.lowering.layers.choice import threads_for
 from fusion_backend.runtime.lowering.layers.int8_epilogue import Int8Epilogue
 from fusion_backend.runtime.lowering.layers.layer import Layer
+from fusion_backend.runtime.lowering.movement import pad_into
 from fusion_backend.runtime.lowering.table import any_dtype, lowers
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import ShapeError, View, dense_strides
@@ -60,13 +61,9 @@ def _padded(builder: PlanBuilder, layer: Layer, source: View) -> View:
     before, after = (0, 0, *layer.node.attrs["before"]), (0, 0, *layer.node.attrs["after"])
     shape = tuple(map(sum, zip(before, source.shape, after, strict=True)))
     room = builder.allocate(source.dtype, (math.prod(shape) + int8.DEPTH_UNIT,))
-    inner = whole = room.window(shape, dense_strides(shape, layer.order))
-    borders = []
-    for axis, (start, size) in enumerate(zip(before, source.shape, strict=True)):
-        borders += [inner.slice(axis, 0, start), inner.slice(axis, start + size, None)]
-        inner = inner.slice(axis, start, start + size)
+    whole = room.window(shape, dense_strides(shape, layer.order))
     zero = builder.constant(np.array(layer.node.attrs["code"][1], source.dtype))
-    builder.copy([(source, inner), *((zero.expand(part.shape), part) for part in borders)], "pad")
+    pad_into(builder, source, whole, before, zero)
     return whole
 
 
