@@ -156,6 +156,10 @@ def same_value(given: Any, frozen: Any) -> bool:
         return False
     if isinstance(given, float):
         return repr(given) == repr(frozen)  # NaN is NaN, and -0.0 is not 0.0
+    if isinstance(given, tuple | list):
+        return len(given) == len(frozen) and all(map(same_value, given, frozen))
+    if isinstance(given, dict):
+        return given.keys() == frozen.keys() and all(same_value(given[k], frozen[k]) for k in given)
     equal = given == frozen
     return isinstance(equal, bool | np.bool_) and bool(equal)
 

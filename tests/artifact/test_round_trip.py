@@ -182,6 +182,14 @@ def structured(x, mode, dtype=torch.float32, hook=print):
     return BaseModelOutput(x + 1, attentions=(x,)), Pair(-x, [x.shape[0], "text"]), {0: cache}
 
 
+def test_a_default_that_holds_objects_may_be_spelled_out(reload):
+    x = torch.randn(3)
+    loaded = reload(fb.optimize(lambda x, modes=(Mode.FAST,): x * modes[0].value, x))
+    assert torch.equal(loaded(x, (Mode.FAST,)), x)
+    with pytest.raises(fb.InputError, match="modes"):
+        loaded(x, (Mode.SLOW,))
+
+
 def test_classes_become_records(reload):
     x = torch.randn(3, 2)
     loaded = reload(fb.optimize(structured, (x, Mode.FAST, torch.float32)))
