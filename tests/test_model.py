@@ -98,6 +98,8 @@ def test_stand_in_inside_another_module(symbol):
     outer = nn.Sequential(nn.Tanh(), symbol.bind().as_module()).eval()
     assert not outer.state_dict()
     assert_like_eager(outer, nn.Sequential(nn.Tanh(), MODEL), torch.randn(3, 4))
+    with pytest.raises(fb.CaptureError, match="1 is fused already"):
+        fb.capture(outer, torch.randn(3, 4))
 
 
 class Total(nn.Module):

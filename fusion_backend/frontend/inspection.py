@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from fusion_backend.calling.interface import Attributes
+from fusion_backend.errors import CaptureError
 from fusion_backend.frontend.aten.layers import training_error
+from fusion_backend.frontend.stand_in import StandIn
 
 
 def find_module(model: Any) -> nn.Module:
@@ -47,6 +49,15 @@ def require_eval_mode(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if module.training and _acts_on_training(module):
             raise training_error(f"{path or 'the model'} ({type(module).__name__})")
+
+
+def require_unfused(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, StandIn):
+            raise CaptureError(
+                f"{path or 'the model'} is fused already, and cannot be traced: "
+                "capture the original module"
+            )
 
 
 def _acts_on_training(module: nn.Module) -> bool:
