@@ -13,11 +13,11 @@ from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.inline import inline
 from fusion_backend.model import FusedModel
-from fusion_backend.report import columns
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
 from fusion_backend.symbol import Symbol
+from fusion_backend.text import columns
 
 
 @dataclass(frozen=True)

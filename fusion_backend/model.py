@@ -19,7 +19,8 @@ from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import dtypes
 from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.locks import LockPerProcess
-from fusion_backend.report import Profile, Report, TimedStep, fused_nodes
+from fusion_backend.profile import Profile, TimedStep
+from fusion_backend.report import Report, fused_nodes
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.notes import explain

@@ -14,7 +14,7 @@ from fusion_backend.errors import FusionError
 from fusion_backend.frontend.arrays import to_array, to_tensor
 from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.graph import Graph, Node, dtypes
-from fusion_backend.graph.consistency import every_node
+from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.ops import INT8_OPS
 from fusion_backend.runtime.machine import Machine

@@ -12,9 +12,8 @@ from fusion_backend.amp.policy import Policy, Rule, string_list
 from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
-from fusion_backend.graph.consistency import every_node
-from fusion_backend.graph.ops import OPS
-from fusion_backend.subgraph.registry import fused_ops
+from fusion_backend.graph.graph import every_node
+from fusion_backend.subgraph.registry import known_ops
 from fusion_backend.symbol import Symbol
 
 
@@ -46,7 +45,7 @@ def convert_symbol(
         Rule.WIDEST: widest_dtype_ops,
         Rule.CONDITIONAL: conditional_fp32_ops,
     }
-    known = {*OPS, *fused_ops(), *(node.op for node in every_node(graph, bodies=False))}
+    known = known_ops(graph)
     policy = Policy(dtype, given, known)
     parameters = _parameter_inputs(sym, data_names)
     excluded = string_list(

@@ -12,7 +12,7 @@ import numpy as np
 from fusion_backend.amp.policy import Policy, Rule
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.build import apply, constant, placeholder
-from fusion_backend.graph.consistency import every_node
+from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.ops import LAYERS, MOVERS
 
 _FULL = "float32"

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 
 from fusion_backend.graph import Graph, Node, dtypes
-from fusion_backend.graph.consistency import every_node
+from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.ops import LAYERS
 

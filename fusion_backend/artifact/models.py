@@ -17,7 +17,8 @@ from fusion_backend.artifact.weights import WeightWriter, decode_constant
 from fusion_backend.calling.shapes import Limits
 from fusion_backend.errors import ArtifactError, FusionError
 from fusion_backend.graph import Graph, dtypes
-from fusion_backend.graph.consistency import Inconsistent, ShapeCheck, check_structure, every_node
+from fusion_backend.graph.consistency import Inconsistent, ShapeCheck, check_structure
+from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.ops import INT8_OPS
 from fusion_backend.model import FusedModel
 from fusion_backend.report import Declined, Trial

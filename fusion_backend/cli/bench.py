@@ -17,7 +17,7 @@ from fusion_backend.cli.models import Source, open_model
 from fusion_backend.cli.output import column, make_console, make_table, progress
 from fusion_backend.cli.samples import Sample, choose_sizes, find_inputs, warm_sample
 from fusion_backend.model import FusedModel
-from fusion_backend.report import duration
+from fusion_backend.text import duration
 
 _ROUNDS = 5
 _FEWEST_FOR_P99 = 100

@@ -9,7 +9,8 @@ from fusion_backend.calling.results import Output
 from fusion_backend.graph import Dim, Graph, Node, dtypes
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.ops import LAYERS
-from fusion_backend.report import Declined, Profile, Report, TimedStep
+from fusion_backend.profile import Profile, TimedStep
+from fusion_backend.report import Declined, Report
 
 Role: TypeAlias = Literal["input", "output", "view", "op", "fused", "torch"]
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fusion_backend.graph import dims, dtypes, int8
-from fusion_backend.graph.graph import Graph
+from fusion_backend.graph.graph import Graph, every_node, inner_graphs
 from fusion_backend.graph.node import Node
 from fusion_backend.graph.ops import COMPARISONS, INT8_OPS, OPS
 from fusion_backend.graph.shape_rules import result_shape
@@ -47,19 +47,6 @@ _FREE_ATTRS = {
 
 class Inconsistent(Exception):
     """The message names the node and the cause."""
-
-
-def every_node(graph: Graph, *, bodies: bool = True) -> Iterator[Node]:
-    """With those in the subgraphs of fused nodes, and by default in their bodies."""
-    for node in graph.nodes:
-        yield node
-        for inner in _inner_graphs(node):
-            if bodies or inner is node.subgraph:
-                yield from every_node(inner, bodies=bodies)
-
-
-def _inner_graphs(node: Node) -> Collection[Graph]:
-    return dict.fromkeys((node._fusion.subgraph, node._fusion.body)) if node._fusion else ()
 
 
 def check_structure(graph: Graph, free: Collection[str]) -> None:
@@ -119,7 +106,7 @@ def _fault_of_fused(node: Node) -> str | None:
     results = [x.dtype for x in node.subgraph.outputs]
     if not results or node.dtype != (dtypes.TUPLE if results[1:] else results[0]):
         return f"it is {node.dtype}, and its subgraph gives {results}"
-    for inner in _inner_graphs(node):
+    for inner in inner_graphs(node):
         if [x.dtype for x in inner.inputs] != [x.dtype for x in node.inputs]:
             return "its inputs are not those of the graph in it"
         if [x.dtype for x in inner.outputs] != results:
@@ -183,8 +170,8 @@ class ShapeCheck:
 def _same_values(node: Node) -> Iterator[tuple[Node, Node]]:
     """Pairs of nodes that are one value, on the two sides of a fused node's boundary."""
     if node.op == "getitem":
-        yield from ((node, x.outputs[node.attrs["index"]]) for x in _inner_graphs(node.inputs[0]))
-    for inner in _inner_graphs(node):
+        yield from ((node, x.outputs[node.attrs["index"]]) for x in inner_graphs(node.inputs[0]))
+    for inner in inner_graphs(node):
         yield from zip(node.inputs, inner.inputs, strict=True)
         if node.dtype != dtypes.TUPLE:
             yield node, inner.outputs[0]

@@ -1,7 +1,7 @@
 """A graph: the nodes that lie between some inputs and some outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
@@ -96,3 +96,16 @@ class Graph:
     @cached_property
     def _output_set(self) -> frozenset[Node]:
         return frozenset(self._outputs)
+
+
+def every_node(graph: Graph, *, bodies: bool = True) -> Iterator[Node]:
+    """With those in the subgraphs of fused nodes, and by default in their bodies."""
+    for node in graph.nodes:
+        yield node
+        for inner in inner_graphs(node):
+            if bodies or inner is node.subgraph:
+                yield from every_node(inner, bodies=bodies)
+
+
+def inner_graphs(node: Node) -> Collection[Graph]:
+    return dict.fromkeys((node._fusion.subgraph, node._fusion.body)) if node._fusion else ()

@@ -14,8 +14,8 @@ from fusion_backend.amp.exemptions import excluded_names, id_carriers
 from fusion_backend.decline import Decline, require
 from fusion_backend.errors import FusionError, OptionError, suggest
 from fusion_backend.graph import Array, Node, int8
-from fusion_backend.graph.consistency import every_node
-from fusion_backend.graph.ops import INT8_OPS, OPS, POOLS, TABLE_READERS
+from fusion_backend.graph.graph import every_node
+from fusion_backend.graph.ops import INT8_OPS, POOLS, TABLE_READERS
 from fusion_backend.quantization import codes, weights
 from fusion_backend.quantization.batches import Batch, Batches
 from fusion_backend.quantization.calibration import observe, values_of, with_progress
@@ -27,7 +27,7 @@ from fusion_backend.quantization.smoothing import choose_factors
 from fusion_backend.quantization.statistics import Statistics
 from fusion_backend.report import Declined
 from fusion_backend.runtime.machine import Machine
-from fusion_backend.subgraph.registry import fused_ops
+from fusion_backend.subgraph.registry import known_ops
 from fusion_backend.symbol import Symbol
 
 _PATTERN = "int8"  # under which the report lists what stays float32
@@ -101,7 +101,7 @@ class Quantizer:
 
     def _exclusions(self) -> dict[str, str]:
         graph, ops = self._graph, set(self._settings.excluded_op_names or ())
-        known = {*OPS, *fused_ops(), *(node.op for node in every_node(graph, bodies=False))}
+        known = known_ops(graph)
         for op in sorted(ops - known):
             raise OptionError(f"excluded_op_names: {op!r} is no op. {suggest(op, known)}")
         names = excluded_names(graph, self._settings.excluded_sym_names or ())

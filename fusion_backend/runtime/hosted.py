@@ -11,7 +11,8 @@ import numpy as np
 from fusion_backend.calling.tensors import is_torch
 from fusion_backend.errors import FusionError, IdOutOfRangeError
 from fusion_backend.graph import Array, Node, dims, dtypes
-from fusion_backend.report import Kernel, TimedStep
+from fusion_backend.profile import TimedStep
+from fusion_backend.report import Kernel
 
 
 class Hosted(ABC):

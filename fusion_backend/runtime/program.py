@@ -11,7 +11,8 @@ from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.locks import cached_property
 from fusion_backend.native import NotFiniteError
-from fusion_backend.report import Kernel, TimedStep, TorchOp
+from fusion_backend.profile import TimedStep
+from fusion_backend.report import Kernel, TorchOp
 from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
 from fusion_backend.runtime.lowering import why_not_native
 from fusion_backend.runtime.machine import Machine

@@ -13,7 +13,8 @@ from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import dims, dtypes
 from fusion_backend.graph.consistency import Inconsistent
 from fusion_backend.locks import building
-from fusion_backend.report import Kernel, TimedStep
+from fusion_backend.profile import TimedStep
+from fusion_backend.report import Kernel
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering import lower
 from fusion_backend.runtime.lowering.elementwise import convert

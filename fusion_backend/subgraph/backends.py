@@ -7,7 +7,7 @@ import warnings
 from fusion_backend.config import Options
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
-from fusion_backend.graph.consistency import every_node
+from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.inline import inline
 from fusion_backend.graph.simplify import fold_amp_casts
 from fusion_backend.report import Declined, fused_nodes

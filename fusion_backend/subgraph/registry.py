@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from importlib import metadata
 
 from fusion_backend.errors import UnknownBackendError, suggest
+from fusion_backend.graph.graph import Graph, every_node
+from fusion_backend.graph.ops import OPS
 from fusion_backend.locks import building
 from fusion_backend.subgraph.api import SubgraphProperty
 
@@ -72,9 +74,10 @@ def find_pattern(name: str) -> SubgraphProperty | None:
     return next((pattern for pattern in _patterns() if pattern.name == name), None)
 
 
-def fused_ops() -> set[str]:
-    """The ops that the registered patterns say they make."""
-    return {getattr(pattern, "op", f"sg_{pattern.name}") for pattern in _patterns()}
+def known_ops(graph: Graph) -> set[str]:
+    """Those of the table, those that the patterns say they make, and any others in `graph`."""
+    fused = (getattr(pattern, "op", f"sg_{pattern.name}") for pattern in _patterns())
+    return {*OPS, *fused, *(node.op for node in every_node(graph, bodies=False))}
 
 
 def _patterns() -> list[SubgraphProperty]:

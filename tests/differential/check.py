@@ -13,7 +13,7 @@ import torch
 
 import fusion_backend as fb
 from fusion_backend.frontend.tolerance import Reference
-from fusion_backend.graph.consistency import every_node
+from fusion_backend.graph.graph import every_node
 from fusion_backend.runtime.tuner import Tuner
 from fusion_backend.subgraph import registry
 from tests.differential.calls import Call
