@@ -104,6 +104,10 @@ def test_a_layer_that_folds_to_a_lookup_feeds_another_that_folds():
     check_fusion(model, torch.randint(9, (4, 3)), expect={"sg_onednn_fully_connected": 2})
 
 
+def test_the_norm_of_one_element_neither_underflows_nor_overflows():
+    check_fusion(lambda x: x / x.norm(2, 0), torch.tensor([[1e-30, -1e30, 3]]), expect={})
+
+
 def test_an_empty_output_that_depends_on_shapes_alone_is_reduced_too():
     def forward(x):
         ones = torch.ones(x.shape[0], 8)

@@ -34,6 +34,8 @@ def _reduce(builder: PlanBuilder, unit: Unit) -> None:
     for axis in () if node.attrs["keepdim"] else axes:
         kept = kept.unsqueeze(axis)
     op: Any = f"norm{node.attrs['order']}" if node.op == "norm" else node.op.removeprefix("a")
+    if op == "norm2" and source.size == out.size:
+        op = "norm1"  # as in eager, so that a lone element is not lost in its square
     threads = builder.threads(source.size)
     builder.emit(native.reduce(op, source, axes, kept, threads, is_wide(node)), op)
     builder.bind(node, out)
