@@ -108,6 +108,15 @@ def test_a_product_that_eager_does_not_round_raises_no_alarm():
     assert reference.difference([x + 3.001 * y])
 
 
+def test_either_gelu_of_infinity_raises_no_alarm():
+    x = torch.tensor([math.inf] + [1.0] * 99)
+    finite = nn.functional.gelu(x)[1:]
+    for answer in (math.inf, math.nan):
+        reference = Reference(lambda: [nn.functional.gelu(x)])
+        assert reference.difference([torch.cat([torch.tensor([answer]), finite])]) is None
+    assert optimized(lambda x: nn.functional.gelu(x) + 1, x)(x)[0] == math.inf
+
+
 def test_random_draws_and_changes_happen_once():
     def model(x):
         return (x.add_(1) * torch.rand(3) + 1).exp(), (x[x > 0] * 2).sin()

@@ -19,6 +19,7 @@ _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torc
 _MARGIN = 4
 _TRIALS = 32
 _UNROUNDED_TRIAL = 5
+_GELU_TRIALS = (6, 7)  # of an infinity, some of torch's kernels give NaN and some the limit
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 _EXACT = frozenset(
@@ -159,13 +160,16 @@ class _Noise(TorchDispatchMode):
     def __init__(self, seed: int, precision: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._generator, self._precision = torch.Generator().manual_seed(seed), precision
-        self._loses_minus_infinity = seed % 2 == 0
+        self._trial, self._loses_infinity = seed, seed % 2 == 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
-        if name == "relu" and self._loses_minus_infinity and args[0].is_floating_point():
+        if name == "relu" and self._loses_infinity and args[0].is_floating_point():
             lost = args[0] == -math.inf  # as a ReLU inside a oneDNN primitive may
             return func(*args).masked_fill_(lost, math.nan)
+        if name == "gelu" and self._trial in _GELU_TRIALS:
+            limit = math.nan if self._loses_infinity else args[0].relu()
+            return torch.where(args[0].isinf(), limit, func(*args, **kwargs))
         is_exact = name in _EXACT and self._precision == torch.float64
         if is_exact or func.is_view or name == "_unsafe_view":
             return func(*args, **kwargs)

@@ -212,7 +212,8 @@ class Writer:
 
     def program(self):
         """Each value that nothing reads is an output, and now and then another is too."""
-        read = set(re.findall(r"\b[vxp]\d+\b", " ".join(x.split(" = ")[-1] for x in self.lines)))
+        expressions = " ".join(x.split(" = ")[-1] for x in self.lines)
+        read = set(re.findall(r"(?<!_like\()\b[vxp]\d+\b", expressions))
         made = [line.split(" = ")[0] for line in self.lines if re.match(r"v\d+ = ", line)]
         outputs = [name for name in made if name not in read] or made[-1:]
         while not outputs or self.chance(0.2):
