@@ -1,5 +1,7 @@
 """Running one random model on every backend, against eager."""
 
+import functools
+import math
 import os
 import random
 import re
@@ -10,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 import fusion_backend as fb
 from fusion_backend.frontend.tolerance import Reference
@@ -54,6 +57,7 @@ class _Check:
     def __init__(self, program):
         self.program, self.model = program, program.model()
         self.random, self.reached = random.Random(program.seed), Counter()
+        self.symbol = None  # as it was last captured
         self.eager = {}  # for each call
 
     def with_fixed_sizes(self):
@@ -61,7 +65,7 @@ class _Check:
         for sizes in [0] if self.program.mutates else [0, self.random.randrange(1, CALLS)]:
             example = Call(self.program, sizes, is_example=True)
             with in_place_of_export():
-                symbol = fb.capture(self.model, example.inputs(), dynamic_shapes={})
+                symbol = self.symbol = fb.capture(self.model, example.inputs(), dynamic_shapes={})
             self.expect(example, Call(self.program, sizes))
             if sizes:
                 self.compare("ONEDNN", symbol.bind(threads=1))
@@ -75,7 +79,7 @@ class _Check:
             for x in self.program.inputs.values()
         ]
         named = {"inputs": axes} if axes and self.random.random() < 0.7 else None
-        symbol = fb.capture(self.model, example.inputs(), dynamic_shapes=named)
+        symbol = self.symbol = fb.capture(self.model, example.inputs(), dynamic_shapes=named)
         self.expect(example, *(Call(self.program, sizes) for sizes in range(CALLS)))
         self.on_every_backend(symbol)
 
@@ -174,11 +178,22 @@ class _Check:
                 raise AssertionError(f"{where}: {error}") from error
             self.reached["calls whose sizes were refused"] += 1
             return
-        assert reference, f"{where}: a bad id was let through"
+        if not reference:
+            assert self.is_dead(call, answers), f"{where}: a bad id was let through"
+            self.reached["bad ids that no output depends on"] += 1
+            return
         if found := reference.difference(answers):
             label = [*self.program.outputs, *self.program.inputs][found[0]]
             raise AssertionError(f"{where}: {label} {found[1]}\n{fast.report()}")
         self.reached["calls compared"] += 1
+
+    def is_dead(self, call, answers):
+        """Whether capture dropped the lookup of a bad id, and a NaN from it would do no harm."""
+        if isinstance(_outcome(call, self.symbol.bind(backend="NONE")), str):
+            return False
+        with mock.patch.object(F, "embedding", functools.partial(_nan_for_bad_ids, F.embedding)):
+            reference = self.reference(call)
+            return reference and not reference.difference(answers)
 
     def compare_saved(self, fast):
         with tempfile.TemporaryDirectory() as folder:
@@ -191,6 +206,12 @@ class _Check:
         else:
             torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
         self.reached["files saved and loaded"] += 1
+
+
+def _nan_for_bad_ids(embedding, ids, table, *options):
+    is_bad = (ids < 0) | (ids >= len(table))
+    rows = embedding(ids.masked_fill(is_bad, 0), table, *options)
+    return rows.masked_fill(is_bad[..., None], math.nan)
 
 
 def _verifying(symbol):

@@ -27,8 +27,10 @@ def browser():
         pytest.skip("Chromium is not installed")
     from playwright.sync_api import sync_playwright
 
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("LD_PRELOAD", raising=False)  # a sanitizer, under which Chromium cannot start
+        with sync_playwright() as playwright:
+            yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture
