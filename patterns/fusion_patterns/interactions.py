@@ -1,9 +1,6 @@
 """How recommenders cross their features."""
 
-import functools
 from typing import NamedTuple, cast
-
-import numpy as np
 
 from fusion_backend.plugin import Graph, Node, apply, constant, require, reshape
 from fusion_patterns.matching import Match, Rooted, either_order, squared
@@ -61,13 +58,9 @@ class _Cross(NamedTuple):
 
 
 class CrossLayers(Rooted):
-    """DCN's x' = x0 (w . x) + b + x, for any number of layers, in one FC and one pass.
+    """DCN's x' = x0 (w . x) + b + x, for any number of layers, each a dot product and one pass.
 
-    Each x is a x0 + c + x0, for a number a in each row and the constant sum c of the biases so far:
-
-        a' = a + (a + 1) (w . x0) + w . c        c' = c + b
-
-    so only the products of x0 with the layers' weights are needed.
+    Algebra could get all the dot products from x0 at once, but not eager's NaNs and infinities.
     """
 
     name = "cross_layers"
@@ -85,23 +78,11 @@ class CrossLayers(Rooted):
 
 
 def _crossed(start: Node, layers: list[_Cross]) -> Node:
-    def combine(op: str, x: Node, value: object) -> Node:
-        return apply(op, x, constant(value, x.dtype))
-
-    *rows, _ = start.shape
-    weights = np.concatenate([layer.fc.input("weight").value for layer in layers])
-    products = apply("linear", start, constant(weights), shape=(*rows, len(layers)))
-    column = functools.partial(apply, "slice", products, shape=(*rows, 1), axis=len(rows), step=1)
-    factor, shift = constant(0, start.dtype), np.zeros(weights.shape[1])
-    for index, (_, fc, bias) in enumerate(layers):
-        if index:
-            # After an infinite a, the next dot product adds infinities of both signs: it is NaN.
-            factor = apply("add", factor, combine("mul", factor, 0))
-        offset = weights[index] @ shift + sum(float(b.value[0]) for b in fc.inputs[2:])
-        gain = apply("mul", combine("add", factor, 1), column(start=index, stop=index + 1))
-        factor = apply("add", factor, combine("add", gain, offset))
-        shift = shift + (bias.value.ravel() if bias else 0)
-    return apply("add", combine("add", apply("mul", start, factor), shift), start)
+    x = start
+    for _, fc, bias in layers:
+        term = apply("mul", start, apply("linear", x, *fc.inputs[1:], shape=fc.shape))
+        x = apply("add", apply("add", term, bias) if bias else term, x)
+    return x
 
 
 def _cross_layer(node: Node) -> _Cross | None:

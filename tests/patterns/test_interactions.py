@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fusion_backend.testing import check_fusion
-from tests.helpers import reason_for
+from tests.helpers import Lambda, reason_for
 from tests.patterns.tools import FC, assert_one_node, check, each, only, rows
 
 DOT, FM, CROSS = "sg_dot_interaction", "sg_factorization_machine", "sg_cross_layers"
@@ -109,7 +109,16 @@ def test_cross_layers(layer, depth):
 
 
 def test_cross_layers_of_a_sequence():
-    check(last, Cross(2), inputs=rows([6, 6]), special=[math.nan], expect={CROSS: 1})
+    check(last, Cross(2), inputs=rows([6, 6]), expect={CROSS: 1})
+
+
+def test_cross_layers_keep_an_infinity_whose_terms_have_one_sign():
+    cross = Cross(2)
+    for parameter in cross.parameters():
+        nn.init.ones_(parameter)
+    x = torch.tensor([[1, 2, 3, 4, 5, math.inf]] * 2)
+    fast = check_fusion(Lambda(last, cross), x, expect={CROSS: 1})
+    assert fast(x).isposinf().all()
 
 
 def test_cross_layers_end_at_a_result_that_is_needed():
