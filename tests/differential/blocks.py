@@ -160,6 +160,8 @@ def move(w):
 
 @block(2)
 def in_place(w):
+    if any(".unfold(" in line for line in w.lines):
+        raise Rejected  # torch leaves a change through overlapping windows undefined
     x = w.tensor()
     x = activation(w, x) if w.chance(0.6) else x
     target = view(w, x) if w.chance(0.4) else x
