@@ -13,6 +13,7 @@ from torch import nn
 import fusion_backend as fb
 from fusion_backend.runtime import low_precision
 from fusion_backend.testing import check_fusion
+from tests.differential.recorder import in_place_of_export
 from tests.helpers import LIBRARY, Lambda, needs_onednn, randomise
 
 FC = "sg_onednn_fully_connected"
@@ -92,6 +93,20 @@ def test_a_nan_stays_in_its_row(mode):
         == result.isnan().any(1).nonzero().tolist()
         == [[1]]
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (3, 1), (19, 1), (6, 6), (6, 2)])
+@torch.no_grad()
+def test_a_nan_does_not_spread_from_beside_an_odd_channel(mode, dtype, channels, groups):
+    layers = [nn.Conv1d(channels, 12, size, groups=groups) for size in (1, 2)]
+    layers += [nn.ConvTranspose1d(channels, 12, 2, 2, 0, more, groups) for more in (0, 1)]
+    model, x = Lambda(lambda x, *parts: [f(x) for f in parts], *layers), torch.ones(2, channels, 5)
+    with in_place_of_export():
+        fast = fb.optimize(model, x, precision=dtype, dynamic_shapes={})
+    x[1, 0, 0] = x[1, -1, 3] = torch.nan
+    for ours, theirs in zip(fast(x), model(x), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0.05, equal_nan=True)
 
 
 def test_emulation_is_said_once_and_in_the_report_and_strict_refuses_it(monkeypatch, caplog):

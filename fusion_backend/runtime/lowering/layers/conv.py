@@ -113,7 +113,7 @@ class _Convolution:
         source, bias = self._dense_source(builder), bias_of(builder, layer)
 
         def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
-            return library.convolution(
+            found = library.convolution(
                 library.strided(source.shape, source.strides, source.dtype),
                 library.any_layout(self.weights_shape, source.dtype),
                 library.strided(bias.shape) if bias else None,
@@ -123,6 +123,9 @@ class _Convolution:
                 transposed=self.transposed,
                 threads=threads,
             )
+            if source.dtype != "float32" and source.shape[1] // self.groups % 2:
+                return filter(sixteen_bit.takes_odd_channels, found)
+            return found
 
         def operands(chosen: Implementation) -> dict[int, View]:
             weights = self._weights(builder, chosen.layout(Arg.WEIGHTS), threads)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from fusion_backend.decline import require
 from fusion_backend.graph import Node, dtypes
+from fusion_backend.onednn import Implementation
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.layers.primitives import (
@@ -22,6 +23,15 @@ def check_layer(node: Node) -> None:
     source, *parameters = node.inputs
     for value in (node, *parameters, *([] if source.dtype in dtypes.LOW_FLOATS else [source])):
         require(value.dtype == "float32", f"we have no {value.dtype} kernel for it")
+
+
+def takes_odd_channels(convolution: Implementation) -> bool:
+    """Whether it is known to be right where a group has an odd number of channels.
+
+    Those built on brgemm read 16-bit channels in pairs, and multiply whatever follows the last by
+    0. A NaN there spreads, even to another sample.
+    """
+    return any(kind in convolution.name for kind in ("jit_bf16:", "_dw:"))
 
 
 def try_emit(builder: PlanBuilder, layer: Layer, operation: Callable[[str], Operation]) -> bool:
