@@ -108,6 +108,15 @@ def test_the_norm_of_one_element_neither_underflows_nor_overflows():
     check_fusion(lambda x: x / x.norm(2, 0), torch.tensor([[1e-30, -1e30, 3]]), expect={})
 
 
+@pytest.mark.parametrize("safe", [False, True])
+def test_a_subnormal_probability_has_a_logarithm(safe):
+    x = torch.tensor([0.0, -88, -92, -200]).repeat(80, 20)
+    for axis, rows in ((1, x), (0, x.T.contiguous())):
+        model = Lambda(lambda x, axis=axis: x.softmax(axis).log())
+        fast = fb.optimize(model, rows, safe_accumulation=safe)
+        torch.testing.assert_close(fast(rows), model(rows), rtol=1e-4, atol=0)
+
+
 def test_an_empty_output_that_depends_on_shapes_alone_is_reduced_too():
     def forward(x):
         ones = torch.ones(x.shape[0], 8)

@@ -9,6 +9,13 @@
 namespace fusion::FUSION_ISA {
 namespace {
 
+// exp with its subnormals, whose logarithms are finite. Masked scores are spared the underflow,
+// which is slow on some CPUs.
+FUSION_INLINE Vec power_of(Vec x) {
+  const IntVec vanishes = x < -104;
+  return vanishes ? Vec{} : exp(vanishes ? Vec{} : x);
+}
+
 FUSION_INLINE float largest_of(const float* x, Index length) {
   return fold_vectors(
       length, -kInfinity, [=](Index i, auto lanes) { return lanes.load(x + i, -kInfinity); },
@@ -18,7 +25,7 @@ FUSION_INLINE float largest_of(const float* x, Index length) {
 void softmax_of_line(const float* x, float* y, Index length, bool take_log) {
   const float largest = largest_of(x, length);
   const float total = sum_vectors(length, [=](Index i, auto lanes) {
-    const Vec power = exp_nonpositive(lanes.load(x + i, -kInfinity) - largest);
+    const Vec power = power_of(lanes.load(x + i, -kInfinity) - largest);
     if (!take_log) lanes.store(y + i, power);
     return power;
   });
@@ -38,7 +45,7 @@ void softmax_of_line(const float* x, float* y, Index length, bool take_log) {
 void wide_softmax_of_line(const float* x, float* y, Index length, bool take_log) {
   const float largest = largest_of(x, length);
   for_each_vector(length, [=](Index i, auto lanes) {
-    lanes.store(y + i, exp_nonpositive(lanes.load(x + i) - largest));
+    lanes.store(y + i, power_of(lanes.load(x + i) - largest));
   });
   const double total = wide_sum(length, [=](Index i) { return y[i]; });
   if (take_log) {
@@ -57,7 +64,7 @@ void softmax_side_by_side(float* x, Index pitch, Index length, bool take_log) {
   const auto leaf = [=](Index begin, Index end) {
     Vec total{};
     for (Index i = begin; i < end; ++i) {
-      const Vec shifted = load(x + i * pitch) - largest, power = exp_nonpositive(shifted);
+      const Vec shifted = load(x + i * pitch) - largest, power = power_of(shifted);
       store(x + i * pitch, take_log ? shifted : power);
       total += power;
     }
@@ -76,7 +83,7 @@ void wide_softmax_side_by_side(float* x, Index pitch, Index length, bool take_lo
   for (Index i = 1; i < length; ++i) largest = larger(largest, load(x + i * pitch));
   double totals[kLanes] = {};
   for (Index i = 0; i < length; ++i) {
-    const Vec shifted = load(x + i * pitch) - largest, power = exp_nonpositive(shifted);
+    const Vec shifted = load(x + i * pitch) - largest, power = power_of(shifted);
     store(x + i * pitch, take_log ? shifted : power);
     for (Index lane = 0; lane < kLanes; ++lane) totals[lane] += power[lane];
   }

@@ -68,9 +68,9 @@ FUSION_INLINE Vec exp(Vec x) {
   return detail::value_of({half, fraction}) * detail::power_of_two(exponent - half);
 }
 
-// exp for x <= 0, as in a softmax. It gives 0 for a subnormal, which some CPUs are slow to make.
+// exp for x <= 0, as in attention. It gives 0 for a subnormal, which some CPUs are slow to make.
 FUSION_INLINE Vec exp_nonpositive(Vec x) {
-  const Vec limit = splat(-87);
+  const Vec limit = splat(-87.3365f);
   const Vec value = detail::value_of(detail::split_exp(larger(limit, x)));
   return x < limit ? Vec{} : value;
 }
