@@ -38,7 +38,8 @@ def ask(server, client, model, output, **arrays):
         url = f"http://{server.url}/v2/models/{model}/infer"
         body = json.dumps(request(**arrays) | {"outputs": [{"name": output}]}).encode()
         command = ["curl", "-sS", "--noproxy", "*", "-d", "@-", url]
-        return first_output(json.loads(subprocess.check_output(command, input=body)))
+        plain = os.environ | {"LD_PRELOAD": ""}  # curl hangs under AddressSanitizer
+        return first_output(json.loads(subprocess.check_output(command, input=body, env=plain)))
     triton, url = (triton_grpc, server.grpc_url) if client == "grpc" else (triton_http, server.url)
     form = {"binary_data": False} if client == "json" else {}
     inputs = [
