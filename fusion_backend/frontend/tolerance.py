@@ -19,7 +19,9 @@ _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torc
 _MARGIN = 4
 _TRIALS = 32
 _UNROUNDED_TRIAL = 5
-_GELU_TRIALS = (6, 7)  # of an infinity, some of torch's kernels give NaN and some the limit
+_GELU_TRIALS = (6, 7)  # near infinity, some of torch's kernels overflow and some give the limit
+_FLUSHING_TRIAL = 8  # fused attention, torch's too, has no subnormal weights
+_SOFTMAXES = ("_softmax", "_safe_softmax")
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 _EXACT = frozenset(
@@ -168,8 +170,12 @@ class _Noise(TorchDispatchMode):
             lost = args[0] == -math.inf  # as a ReLU inside a oneDNN primitive may
             return func(*args).masked_fill_(lost, math.nan)
         if name == "gelu" and self._trial in _GELU_TRIALS:
+            is_huge = args[0].isinf() | (args[0] > torch.finfo(args[0].dtype).max / 2)
             limit = math.nan if self._loses_infinity else args[0].relu()
-            return torch.where(args[0].isinf(), limit, func(*args, **kwargs))
+            return torch.where(is_huge, limit, func(*args, **kwargs))
+        if name in _SOFTMAXES and self._trial == _FLUSHING_TRIAL:
+            weights = func(*args, **kwargs)
+            return weights.masked_fill_(weights < torch.finfo(torch.float32).tiny, 0)
         is_exact = name in _EXACT and self._precision == torch.float64
         if is_exact or func.is_view or name == "_unsafe_view":
             return func(*args, **kwargs)

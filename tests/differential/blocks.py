@@ -76,7 +76,8 @@ _OF_TENSORS = """torch.add({a}, {b}, alpha={n}); torch.sub({a}, {b}, alpha={n})
 torch.rsub({a}, {b}, alpha={n}); torch.maximum({a}, {b}); torch.minimum({a}, {b})
 torch.where({a} > 0, {a}, {b}); torch.where({a} <= {b}, {n}, {b}); {a}.masked_fill({b} < 0, {n})
 torch.addcmul({a}, {a}, {b}, value={n}); torch.lerp({a}, {b}, 0.25); {a} * ({b} >= 0)
-(({a} > 0) & ~({b} > 0.5) | ({a} == {b})).float(); (({a} < 0) ^ ({b} != 0)) + {a}
+(({a} > 0) & ~({b} > 0.5) | ({a}.floor() == {b}.floor())).float()
+(({a} < 0) ^ ({b} != 0)) + {a}
 torch.div({a}, {b}, rounding_mode='trunc'); {a}.abs() ** {b}"""
 
 
