@@ -19,6 +19,8 @@ from fusion_backend.graph.ops import COMPARISONS, INT8_OPS, OPS
 from fusion_backend.graph.shape_rules import result_shape
 
 _MAX_ELEMENTS = 1 << 48
+# A scale and its inverse must both fit float32.
+_LEAST_SCALE, _LARGEST_SCALE = 2.0**-126, float(np.finfo(np.float32).max)
 _FROM_DATA = re.compile(r"u\d+")
 _IDS = frozenset({"int32", "int64"})
 _NO_TENSORS = (dtypes.TUPLE, dtypes.SCALAR)
@@ -95,7 +97,7 @@ def _fault_of_code(node: Node) -> str | None:
     scale, zero_point, limits = node.attrs["scale"], node.attrs["zero_point"], np.iinfo(dtype)
     if type(zero_point) is not int or not limits.min <= zero_point <= limits.max:
         return f"its zero point is no {dtype}: {zero_point!r}"
-    is_scale = isinstance(scale, Real) and 0 < float(scale) < math.inf
+    is_scale = isinstance(scale, Real) and _LEAST_SCALE <= float(scale) <= _LARGEST_SCALE
     return None if is_scale else f"its scale cannot be {scale!r}"
 
 

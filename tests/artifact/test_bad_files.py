@@ -136,6 +136,8 @@ def test_inconsistent_graph_with_a_right_checksum(saved, bad, change, cause):
     [
         ({"scale": 0.5, "zero_point": 256}, "its zero point is no uint8: 256"),
         ({"scale": 0.0, "zero_point": 0}, "its scale cannot be 0.0"),
+        ({"scale": 1e-40, "zero_point": 0}, "its scale cannot be 1e-40"),
+        ({"scale": 1e40, "zero_point": 0}, "its scale cannot be 1e+40"),
     ],
 )
 def test_impossible_scale_or_zero_point(saved, bad, attrs, cause):
