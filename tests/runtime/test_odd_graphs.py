@@ -117,6 +117,13 @@ def test_a_subnormal_probability_has_a_logarithm(safe):
         torch.testing.assert_close(fast(rows), model(rows), rtol=1e-4, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_convolution_of_no_channel_is_saved(tmp_path):
+    model, x = nn.Conv1d(0, 8, 3, padding=1, bias=False), torch.randn(4, 0, 2)
+    fb.optimize(model, x, dynamic_shapes={}).save(tmp_path / "model.fused")
+    torch.testing.assert_close(fb.load(tmp_path / "model.fused")(x), model(x))
+
+
 def test_an_empty_output_that_depends_on_shapes_alone_is_reduced_too():
     def forward(x):
         ones = torch.ones(x.shape[0], 8)

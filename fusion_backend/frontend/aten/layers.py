@@ -55,6 +55,7 @@ def _convolution(
     output_padding: Any,
     groups: int,
 ) -> Node:
+    require(0 not in weight.shape, "its weight is empty")  # for which torch has shapes of its own
     rank = len(weight.shape) - 2
     stride, dilation = _each_axis(stride, rank), _each_axis(dilation, rank)
     emit = functools.partial(_batched, stride=stride, dilation=dilation, groups=groups)
