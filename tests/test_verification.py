@@ -100,6 +100,13 @@ def test_an_overflow_that_only_the_unfused_nodes_have_raises_no_alarm():
     torch.testing.assert_close(fast(x), x[:, :1].expand_as(x))
 
 
+def test_a_nan_that_only_torchs_16_bit_convolution_spreads_raises_no_alarm():
+    model, x = nn.Conv2d(3, 3, 3, padding=1), torch.randn(2, 3, 6, 11)
+    fast = optimized(model, x, precision="bfloat16")
+    x[1, 2, 3, 10] = math.nan
+    torch.testing.assert_close(fast(x), model(x), atol=0.05, rtol=0, equal_nan=True)
+
+
 def test_a_product_that_eager_does_not_round_raises_no_alarm():
     y = torch.rand(999) + 1
     x = 1e-4 - 3 * y

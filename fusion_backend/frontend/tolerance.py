@@ -6,6 +6,7 @@ and each element may differ by a small multiple of what that noise does to it.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ _TRIALS = 32
 _UNROUNDED_TRIAL = 5
 _GELU_TRIALS = (6, 7)  # near infinity, some of torch's kernels overflow and some give the limit
 _FLUSHING_TRIAL = 8  # fused attention, torch's too, has no subnormal weights
+_IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
@@ -140,20 +142,17 @@ class _OtherAttention(TorchFunctionMode):
         return result.masked_fill(is_lost, math.nan)
 
 
-class _Unrounded(TorchDispatchMode):
+class _Unrounded(TorchFunctionMode):
     """16-bit operators in float32, as inside a fused node, where nothing overflows on the way."""
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(x: Any) -> Any:
             if isinstance(x, Tensor):
                 return x.float() if x.dtype in _SIXTEEN_BITS else x
-            return torch.float32 if x in _SIXTEEN_BITS else x
+            return torch.float32 if isinstance(x, torch.dtype) and x in _SIXTEEN_BITS else x
 
         kwargs = kwargs or {}
-        if not (func.is_view or func._schema.is_mutable):
+        if not _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
             args, kwargs = pytree.tree_map(widened, (args, kwargs))
         return func(*args, **kwargs)
 
