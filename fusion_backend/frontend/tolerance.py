@@ -202,7 +202,11 @@ class _Noise(TorchDispatchMode):
         shares = torch.rand(x.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
         noise = _noise(x.dtype, self._precision) * sizes * shares
         largest = torch.finfo(x.dtype).max  # a mask of that size must not become infinite
-        return torch.where(x.isfinite(), (x + noise).clamp(-largest, largest).to(x.dtype), x)
+        shaken = (x + noise).clamp(-largest, largest)
+        if self._precision in _SIXTEEN_BITS and self._trial % 2:
+            rounded = shaken.to(self._precision)  # and so may land on a tie, or on a pole
+            shaken = torch.where(rounded.isfinite(), rounded, shaken)
+        return torch.where(x.isfinite(), shaken.to(x.dtype), x)
 
 
 def _floats(result: Any) -> Iterator[Tensor]:
