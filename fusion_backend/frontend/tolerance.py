@@ -6,25 +6,25 @@ and each element may differ by a small multiple of what that noise does to it.
 """
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusion_backend.frontend.readings import (
+    SIXTEEN_BITS,
+    UNROUNDED_TRIAL,
+    OtherAttention,
+    Unrounded,
+    other_result,
+)
 
 _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 _MARGIN = 4
 _TRIALS = 32
-_UNROUNDED_TRIAL = 5
-_GELU_TRIALS = (6, 7)  # near infinity, some of torch's kernels overflow and some give the limit
-_FLUSHING_TRIAL = 8  # fused attention, torch's too, has no subnormal weights
-_IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
-_SOFTMAXES = ("_softmax", "_safe_softmax")
-_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 _EXACT = frozenset(
     "_to_copy _unsafe_view clone copy cat stack index index_select gather embedding where "
@@ -79,10 +79,10 @@ class Reference:
 
     def _widen(self) -> None:
         self._trials += 1
-        is_wide = self._trials == _UNROUNDED_TRIAL and self._precision in _SIXTEEN_BITS
-        mode = _Unrounded() if is_wide else _Noise(self._trials, self._precision)
+        is_wide = self._trials == UNROUNDED_TRIAL and self._precision in SIXTEEN_BITS
+        mode = Unrounded() if is_wide else _Noise(self._trials, self._precision)
         try:
-            with mode, _OtherAttention(self._trials):
+            with mode, OtherAttention(self._trials):
                 noisy = self._compute()
         except (IndexError, RuntimeError):  # the noise moved an id out of its table
             return
@@ -120,61 +120,16 @@ def _distance(a: Tensor, b: Tensor) -> Tensor:
     return distance.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
 
 
-class _OtherAttention(TorchFunctionMode):
-    """Torch's own kernels disagree on scores that are not finite.
-
-    Under a causal mask they may or may not reach the result, and a row of NaN may become zeros.
-    """
-
-    def __init__(self, trial: int) -> None:
-        self._hides, self._spreads = trial == 3, trial == 4
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not torch.nn.functional.scaled_dot_product_attention or len(args) < 3:
-            return func(*args, **kwargs)
-        if self._hides and kwargs.get("is_causal"):
-            args = (*(x.nan_to_num(0, 0, 0) for x in args[:3]), *args[3:])
-        result = func(*args, **kwargs)
-        if not self._spreads:
-            return result
-        is_lost = ~(args[0] @ args[1].mT).isfinite().any(-1, keepdim=True)
-        return result.masked_fill(is_lost, math.nan)
-
-
-class _Unrounded(TorchFunctionMode):
-    """16-bit operators in float32, as inside a fused node, where nothing overflows on the way."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(x: Any) -> Any:
-            if isinstance(x, Tensor):
-                return x.float() if x.dtype in _SIXTEEN_BITS else x
-            return torch.float32 if isinstance(x, torch.dtype) and x in _SIXTEEN_BITS else x
-
-        kwargs = kwargs or {}
-        if not _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
-            args, kwargs = pytree.tree_map(widened, (args, kwargs))
-        return func(*args, **kwargs)
-
-
 class _Noise(TorchDispatchMode):
-    def __init__(self, seed: int, precision: torch.dtype) -> None:
+    def __init__(self, trial: int, precision: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._generator, self._precision = torch.Generator().manual_seed(seed), precision
-        self._trial, self._loses_infinity = seed, seed % 2 == 0
+        self._generator, self._precision = torch.Generator().manual_seed(trial), precision
+        self._trial = trial
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
-        if name == "relu" and self._loses_infinity and args[0].is_floating_point():
-            lost = args[0] == -math.inf  # as a ReLU inside a oneDNN primitive may
-            return func(*args).masked_fill_(lost, math.nan)
-        if name == "gelu" and self._trial in _GELU_TRIALS:
-            is_huge = args[0].isinf() | (args[0] > torch.finfo(args[0].dtype).max / 2)
-            limit = math.nan if self._loses_infinity else args[0].relu()
-            return torch.where(is_huge, limit, func(*args, **kwargs))
-        if name in _SOFTMAXES and self._trial == _FLUSHING_TRIAL:
-            weights = func(*args, **kwargs)
-            return weights.masked_fill_(weights < torch.finfo(torch.float32).tiny, 0)
+        if (other := other_result(self._trial, name, func, args, kwargs)) is not None:
+            return other
         is_exact = name in _EXACT and self._precision == torch.float64
         if is_exact or func.is_view or name == "_unsafe_view":
             return func(*args, **kwargs)
@@ -203,7 +158,7 @@ class _Noise(TorchDispatchMode):
         noise = _noise(x.dtype, self._precision) * sizes * shares
         largest = torch.finfo(x.dtype).max  # a mask of that size must not become infinite
         shaken = (x + noise).clamp(-largest, largest)
-        if self._precision in _SIXTEEN_BITS and self._trial % 2:
+        if self._precision in SIXTEEN_BITS and self._trial % 2:
             rounded = shaken.to(self._precision)  # and so may land on a tie, or on a pole
             shaken = torch.where(rounded.isfinite(), rounded, shaken)
         return torch.where(x.isfinite(), shaken.to(x.dtype), x)

@@ -1,0 +1,73 @@
+"""Where right kernels, torch's own among them, disagree by more than rounding.
+
+That is at NaN, overflow and underflow. Some of a reference's trials read an operator the other way.
+"""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+_HIDING_TRIAL, _SPREADING_TRIAL = 3, 4
+UNROUNDED_TRIAL = 5
+_NAN_TRIAL, _LIMIT_TRIAL = 6, 7
+_FLUSHING_TRIAL = 8
+_IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
+
+
+def other_result(trial: int, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    """Of the ATen operator `name`, or None if this trial reads it as torch does."""
+    if name == "relu" and trial % 2 == 0 and args[0].is_floating_point():
+        lost = args[0] == -math.inf  # as a ReLU inside a oneDNN primitive may
+        return func(*args).masked_fill_(lost, math.nan)
+    if name == "gelu" and trial in (_NAN_TRIAL, _LIMIT_TRIAL):
+        # Near infinity, some of torch's kernels overflow and some give the limit.
+        is_huge = args[0].isinf() | (args[0] > torch.finfo(args[0].dtype).max / 2)
+        limit = math.nan if trial == _NAN_TRIAL else args[0].relu()
+        return torch.where(is_huge, limit, func(*args, **kwargs))
+    if name in ("_softmax", "_safe_softmax") and trial == _FLUSHING_TRIAL:
+        weights = func(*args, **kwargs)  # fused attention, torch's too, has no subnormal ones
+        return weights.masked_fill_(weights < torch.finfo(torch.float32).tiny, 0)
+    return None
+
+
+class OtherAttention(TorchFunctionMode):
+    """Torch's own kernels disagree on scores that are not finite.
+
+    Under a causal mask they may or may not reach the result, and a row of NaN may become zeros.
+    """
+
+    def __init__(self, trial: int) -> None:
+        self._hides, self._spreads = trial == _HIDING_TRIAL, trial == _SPREADING_TRIAL
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.nn.functional.scaled_dot_product_attention or len(args) < 3:
+            return func(*args, **kwargs)
+        if self._hides and kwargs.get("is_causal"):
+            args = (*(x.nan_to_num(0, 0, 0) for x in args[:3]), *args[3:])
+        result = func(*args, **kwargs)
+        if not self._spreads:
+            return result
+        is_lost = ~(args[0] @ args[1].mT).isfinite().any(-1, keepdim=True)
+        return result.masked_fill(is_lost, math.nan)
+
+
+class Unrounded(TorchFunctionMode):
+    """16-bit operators in float32, as inside a fused node, where nothing overflows on the way."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return x.float() if x.dtype in SIXTEEN_BITS else x
+            return torch.float32 if isinstance(x, torch.dtype) and x in SIXTEEN_BITS else x
+
+        kwargs = kwargs or {}
+        if not _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
+            args, kwargs = pytree.tree_map(widened, (args, kwargs))
+        return func(*args, **kwargs)
