@@ -25,6 +25,7 @@ from fusion_backend.frontend.readings import (
 _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 _MARGIN = 4
 _TRIALS = 32
+_SIXTEEN_BIT_TRIALS = 256  # such noise reaches far, and seldom finds a narrow step within its reach
 
 _EXACT = frozenset(
     "_to_copy _unsafe_view clone copy cat stack index index_select gather embedding where "
@@ -58,6 +59,7 @@ class Reference:
         self.values = list(compute())
         self._compute, self._precision = compute, precision
         self._trials = 0
+        self._most_trials = _SIXTEEN_BIT_TRIALS if precision in SIXTEEN_BITS else _TRIALS
         self._allowed = [_last_bits(x, precision) + slack(x) for x in self.values]
 
     def difference(self, answers: Sequence[Tensor]) -> tuple[int, str] | None:
@@ -67,7 +69,7 @@ class Reference:
                 return index, f"is {_type(answer)}, not {_type(value)}"
             distance = _distance(answer, value)
             while (wrong := distance > self._allowed[index]).any():
-                if self._trials == _TRIALS:
+                if self._trials == self._most_trials:
                     at = tuple(wrong.nonzero()[0].tolist())
                     return index, (
                         f"has {answer[at].item():.8g} for {value[at].item():.8g} at {list(at)}, "
