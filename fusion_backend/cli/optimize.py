@@ -14,6 +14,7 @@ from fusion_backend.cli.flags import Json, with_options
 from fusion_backend.cli.models import capture
 from fusion_backend.cli.output import progress, warn
 from fusion_backend.cli.writing import check_target
+from fusion_backend.errors import OptionError
 from fusion_backend.precision import Precision
 
 
@@ -55,7 +56,10 @@ def optimize(
 ) -> None:
     """Capture and fuse a model, and save it as one file."""
     check_target(output, "--output", [model, *(calib_files or ())])
-    Precision(precision, exclude or (), calib_files or None)  # a mistake waits for no export
+    try:  # a mistake waits for no export
+        Precision(precision, exclude or (), calib_files or None)
+    except OptionError as error:
+        raise typer.BadParameter(str(error)) from None
     symbol, source = capture(model, options, output_names or None)
     batches = read_batches(symbol._interface, calib_files) if calib_files else None
     with progress("Fusing and calibrating" if batches else "Fusing"):
