@@ -129,6 +129,18 @@ def test_call_follows_a_change_of_weights(log, change):
     assert (log.bindings, log.fallbacks) == (2, [])
 
 
+def test_edit_through_data_is_seen_after_the_next_counted_one(log):
+    """Torch counts no edit through `.data`, which is a documented limit."""
+    model, x = tower(), torch.randn(2, 4)
+    fast = fused(model)
+    before = fast(x)
+    model[0].weight.data.mul_(2)
+    assert torch.equal(fast(x), before)
+    model[0].weight.mul_(1)
+    assert not torch.allclose(model(x), before)
+    assert_like_eager(fast, model, x)
+
+
 def test_new_weight_at_the_address_and_version_of_an_old_one(log):
     """As when the allocator gives a new model the memory of one that was dropped."""
     model, x, memory = tower(), torch.randn(2, 4), torch.empty(2).numpy()

@@ -45,9 +45,9 @@ def test_the_largest_activations_and_weights_do_not_saturate(kind):
 
 
 @pytest.mark.parametrize("cap", ["AVX2", "SSE41"])
-def test_a_saved_model_is_the_same_under_an_isa_cap(cap, tmp_path, monkeypatch):
-    _, ones, fast = saturating("linear")
-    x = torch.cat([ones, inputs_for("linear")]).numpy()
+def test_a_saved_model_is_the_same_under_an_isa_cap(kind, cap, tmp_path, monkeypatch):
+    _, ones, fast = saturating(kind)
+    x = torch.cat([ones, inputs_for(kind)]).numpy()
     fast.save(tmp_path / "model.fused")
     np.save(tmp_path / "x.npy", x)
     code = "import numpy, fusion_backend as fb; numpy.save('y', fb.load('model.fused')(numpy.load('x.npy')))"  # noqa: E501
