@@ -121,7 +121,7 @@ class _Side:
         interface, self.graph, self._is_native = symbol._interface, symbol._graph, symbol._is_native
         given = zip(interface.limits.inputs, interface.arguments.read(args, kwargs), strict=True)
         tensors = [plain(spec.name, x) for spec, x in given]
-        self._sizes = interface.limits.check(tensors)
+        self._sizes, self._check_shapes = interface.limits.check(tensors), symbol._shape_check()
         self._inputs = [x if is_torch(x) else to_tensor(x) for x in (*tensors, *interface.state)]
         options = {**options, "safe_accumulation": symbol._safe_accumulation}
         # Folding a table would compute a layer without the value that it is to be given.
@@ -155,7 +155,7 @@ class _Side:
         return self._run(Graph(stand_ins.values(), outputs), [given[x] for x in stand_ins])
 
     def _run(self, graph: Graph, tensors: Sequence[Any]) -> list[Any]:
-        program = Program(graph, Machine(self._options), native=self._is_native)
+        program = Program(graph, Machine(self._options, self._check_shapes), native=self._is_native)
         try:
             return program.run(tensors, self._sizes, as_torch=True)
         except native.IdError as error:

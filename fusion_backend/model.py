@@ -17,7 +17,6 @@ from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import dtypes
-from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.locks import LockPerProcess
 from fusion_backend.profile import Profile, TimedStep
 from fusion_backend.report import Report, fused_nodes
@@ -46,8 +45,7 @@ class FusedModel:
         options = {**options, "safe_accumulation": bool(symbol._safe_accumulation)}
         self._symbol, self._options = symbol, options
         self._interface = interface = symbol._interface
-        self._machine = Machine(config.resolve(options))
-        self._machine.check_shapes = ShapeCheck(symbol._graph) if symbol._checksum else None
+        self._machine = Machine(config.resolve(options), symbol._shape_check())
         self._program = Program(symbol._graph, self._machine, native=symbol._is_native)
         self._verifier = None
         if self._machine.options.verify and symbol._is_native:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from fusion_backend import config, onednn
 from fusion_backend.calling.interface import Interface
 from fusion_backend.graph import Graph, Node
+from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.model import FusedModel
 from fusion_backend.report import Declined, Report, Trial, fused_nodes
 from fusion_backend.runtime.program import list_torch_ops
@@ -79,6 +80,9 @@ class Symbol:
         source = settings.sources.get("safe_accumulation")
         is_given = source == "safe_accumulation" or (source and self._safe_accumulation is None)
         return replace(self, _safe_accumulation=settings.safe_accumulation) if is_given else self
+
+    def _shape_check(self) -> ShapeCheck | None:
+        return ShapeCheck(self._graph) if self._checksum else None
 
     @property
     def _is_native(self) -> bool:

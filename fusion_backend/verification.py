@@ -28,8 +28,8 @@ class Verifier:
     """Runs as `program` does, and raises where that differs from the unfused graph in torch."""
 
     def __init__(self, graph: Graph, program: Program, theirs: Machine) -> None:
-        self._machine = machine = Machine(theirs.options)  # so that the report shows none of this
-        machine.check_shapes = theirs.check_shapes
+        # One of its own, so that the report shows none of this.
+        self._machine = machine = Machine(theirs.options, theirs.check_shapes)
         self._graph, self._program = graph, program
         self._checks = {
             node: _Check(node.subgraph, Graph(node.inputs, [node]), machine)

@@ -22,7 +22,7 @@ from fusion_backend.quantization.calibration import observe, values_of, with_pro
 from fusion_backend.quantization.extent import Extent
 from fusion_backend.quantization.rewriting import Int8Layer, Rewriter
 from fusion_backend.quantization.settings import Settings
-from fusion_backend.quantization.sites import Site, has_layer, parts_of, site_of
+from fusion_backend.quantization.sites import Site, layers_of, parts_of, site_of
 from fusion_backend.quantization.smoothing import choose_factors
 from fusion_backend.quantization.statistics import Statistics
 from fusion_backend.report import Declined
@@ -74,7 +74,7 @@ class Quantizer:
         self._shared: dict[tuple[Node, bool], tuple[Node, Node, Node | None]] = {}
 
         options = {**options, "tune": False, "strict": False, "fold_budget_mb": 0}
-        self.machine = Machine(config.resolve(options))
+        self.machine = Machine(config.resolve(options), sym._shape_check())
         self.batches: list[Batch] = []
         self._whole = self._extent(self.sites.values(), self._kept)
         self._readers: dict[Node, list[Site]] = {}
@@ -116,7 +116,7 @@ class Quantizer:
 
     def _try_site(self, node: Node) -> Site | None:
         try:
-            if has_layer(node):
+            if layers_of(node):
                 require(node.name not in self._kept, self._kept.get(node.name, ""))
                 return site_of(node, is_dynamic=self._settings.is_dynamic)
         except Decline as reason:

@@ -38,15 +38,15 @@ def parts_of(node: Node) -> tuple[Node, ...]:
     return tuple(part for inner in node._fusion.body.nodes for part in parts_of(inner))
 
 
-def has_layer(node: Node) -> bool:
-    return any(part.op in _WEIGHTED for part in parts_of(node))
+def layers_of(node: Node) -> list[Node]:
+    return [part for part in parts_of(node) if part.op in _WEIGHTED]
 
 
 def site_of(node: Node, *, is_dynamic: bool) -> Site:
     """For a node that has a layer. It declines one that cannot be quantized."""
     fusion = node._fusion
     require(not (fusion and fusion.kernel), "it runs in a Python kernel")
-    layer, *others = (part for part in parts_of(node) if part.op in _WEIGHTED)
+    layer, *others = layers_of(node)
     require(layer.dtype == "float32", f"it is {layer.dtype}, not float32")
     require(layer.op != "conv_transpose", "a transposed convolution has no int8 kernel")
     source, *weights = layer.inputs

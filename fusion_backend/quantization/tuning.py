@@ -15,6 +15,7 @@ from fusion_backend.model import FusedModel
 from fusion_backend.quantization.calibration import values_of, with_progress
 from fusion_backend.quantization.quantizer import Quantizer, with_folded_steps
 from fusion_backend.quantization.recipe import weight_count
+from fusion_backend.quantization.sites import layers_of
 from fusion_backend.report import Trial
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.symbol import Symbol
@@ -73,7 +74,7 @@ class Search:
 
     def _record(self, returned: Collection[str], score: float) -> None:
         loss = (self._best - score) / (abs(self._best) or 1)
-        in_int8 = sum(count for name, count in self._work.items() if name not in returned)
+        in_int8 = sum(self._work[name] for name in self._quantizer.sites if name not in returned)
         share = in_int8 / (self._work.total() or 1)
         self._trials[frozenset(returned)] = Trial(tuple(returned), share, score, loss, False)
 
@@ -102,13 +103,19 @@ class Search:
 
 
 def _multiplications(quantizer: Quantizer) -> Counter[str]:
-    """Of each layer that can be int8, on the batches that were kept."""
-    sym, sites, work = quantizer.float_symbol, quantizer.sites, Counter[str]()
-    sources, machine = [site.source for site in sites.values()], quantizer.machine.on_trial()
-    for batch, _ in values_of(sym._graph, sym._interface, sources, quantizer.batches, machine):
-        for name, site in sites.items():
-            shape = dims.evaluate(site.layer.shape, batch.sizes)
-            work[name] += weight_count(site.layer) * math.prod(shape) // shape[site.axis]
+    """Of each node that has layers, on the batches that were kept."""
+    graph, interface = quantizer.float_symbol._graph, quantizer.float_symbol._interface
+    # What a Python kernel does is not known.
+    nodes = [x for x in graph.nodes if not (x._fusion and x._fusion.kernel)]
+    layers, work = [(node, x) for node in nodes for x in layers_of(node)], Counter[str]()
+    machine = quantizer.machine.on_trial()
+    # Only a run gives the sizes that depend on data.
+    for batch, _ in values_of(graph, interface, graph.outputs, quantizer.batches, machine):
+        for node, layer in layers:
+            spanned = layer.inputs[0] if layer.op == "conv_transpose" else layer
+            places = list(dims.evaluate(spanned.shape, batch.sizes))
+            del places[-1 if layer.op == "linear" else 1]
+            work[node.name] += weight_count(layer) * math.prod(places)
     return work
 
 

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 class Machine:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, check_shapes: ShapeCheck | None = None) -> None:
         self.options = options
         self.threads = thread_count(options.threads)
         self.library = onednn.load(options.onednn_library)
@@ -24,7 +24,7 @@ class Machine:
             self.tuner = Tuner(self.library, self.threads, options.cache_dir)
         self.low_kernels: set[str] = set()  # the low dtypes that layers really compute in
         self.notes: list[str] = []  # for the report
-        self.check_shapes: ShapeCheck | None = None  # before each plan, of a graph from a file
+        self.check_shapes = check_shapes  # before each plan, of a graph from a file
         self._shared: dict[Hashable, Any] = {}
 
     def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:

@@ -158,6 +158,21 @@ def test_graph_that_is_wrong_at_other_sizes_alone_is_refused_at_those(
         loaded(columns(5))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda sym, x: fb.compare(sym, sym, x),
+        lambda sym, x: fb.quantization.quantize_symbol(sym, [(x,)]),
+    ],
+    ids=["compare", "calibration"],
+)
+def test_whatever_runs_such_a_graph_refuses_it(saved, bad, use):
+    sym = fb.load(forge(saved, bad, size("16 if d0 < 5 else 4000"))).symbol
+    use(sym, columns(4))
+    with pytest.raises(fb.InputError, match="the saved graph cannot run on the shapes"):
+        use(sym, columns(5))
+
+
 def test_every_op_of_the_table_can_be_checked():
     assert {op for op, row in OPS.items() if row.kind != "elementwise"} == {*_RULES, "getitem"}
     assert {name for row in OPS.values() for name in row.attrs} == set(_ATTRS)

@@ -53,6 +53,7 @@ def test_the_share_in_int8_where_there_is_little_to_count(case):
 
     assert shares([case.draw(0), *case.batches]) == [1, 0]
     assert shares(case.batches, excluded_sym_names=["*"]) == [0]
+    assert shares(case.batches, excluded_sym_names=[f"{FC}_2"]) == [pytest.approx(0.8), 0]
 
 
 def test_int8_may_change_how_many_rows_pass_a_threshold():
