@@ -15,6 +15,7 @@ from fusion_backend.frontend.aten.table import (
     converts,
     count_to,
     in_float32,
+    nearest,
     operand,
     rounded,
 )
@@ -202,9 +203,9 @@ def _glu(out: Type, x: Node, dim: int) -> Node:
 def _clamp(out: Type, x: Node, low: Any, high: Any = None) -> Node:
     x = operand(x, out.dtype)
     if not any(isinstance(bound, Node | Dim) for bound in (low, high)):
-        return out.emit("clamp", x, min=low, max=high)
+        return out.emit("clamp", x, min=nearest(low, out.dtype), max=nearest(high, out.dtype))
     for op, bound in (("maximum", low), ("minimum", high)):
-        x = x if bound is None else apply(op, x, operand(bound, out.dtype))
+        x = x if bound is None else apply(op, x, rounded(bound, out.dtype))
     return x
 
 
@@ -227,7 +228,7 @@ def _relu6(out: Type, x: Node) -> Node:
 
 @converts("where.self where.ScalarOther where.ScalarSelf where.Scalar")
 def _where(out: Type, condition: Node, x: Any, y: Any) -> Node:
-    choices = (operand(_number_of(choice), out.dtype) for choice in (x, y))
+    choices = (rounded(_number_of(choice), out.dtype) for choice in (x, y))
     return expand(apply("where", operand(condition, "bool"), *choices, dtype=out.dtype), out.shape)
 
 

@@ -68,6 +68,12 @@ def rounded(value: Any, dtype: str) -> Node:
     return cast(operand(value, dtype), dtype)
 
 
+def nearest(number: Any, dtype: str) -> Any:
+    """An attribute, as it comes out of a 16-bit operator. A fused node does not round it later."""
+    is_rounded = dtype in dtypes.LOW_FLOATS and isinstance(number, int | float)
+    return float(constant(number, dtype).value) if is_rounded else number
+
+
 def combine(op: str, x: Node, other: Any) -> Node:
     """An elementwise op in the dtype of `x`."""
     return apply(op, x, operand(other, x.dtype))

@@ -194,3 +194,24 @@ def test_a_scalar_beside_16_bits_is_rounded_where_eager_rounds_it(dtype):
             if not torch.allclose(actual[name], value, rtol=0, atol=0, equal_nan=True)
         }
         assert not wrong
+
+
+@pytest.mark.parametrize(("dtype", "c"), [(torch.bfloat16, 0.1), (torch.float16, 0.3)])
+def test_a_number_that_becomes_a_16_bit_result_is_rounded(dtype, c):
+    def model(x):
+        floors = [
+            x.clamp(min=c),
+            x.clamp(c, x.shape[0]),
+            x.masked_fill(x <= 0, c),
+            torch.where(x > 0, x, c),
+            torch.where(x > 0, x, torch.full_like(x, c)),
+            torch.maximum(x, torch.full_like(x, c)),
+            F.threshold(x, 0, c),
+            F.hardtanh(x, c, 5),
+            F.pad(x.abs() + 1, (1, 1), value=c),
+            x.log().nan_to_num(c, c, c).abs(),
+        ]
+        return [(floor - c).sign() for floor in floors]
+
+    x = torch.tensor([-1, 0, 2, 4]).to(dtype)
+    torch.testing.assert_close(fb.optimize(model, x)(x), model(x), rtol=0, atol=0)
