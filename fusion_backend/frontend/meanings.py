@@ -21,9 +21,22 @@ def _pad(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 
 
 
 def _conv(x: Tensor, *weights: Tensor, before: Any, after: Any, **attrs: Any) -> Any:
-    if before != after:
+    if before != after or not x.numel():
         x, before = _pad(x, before, after), 0
     return _spatial("conv", x.dim() - 2)(x, *weights, padding=before, **attrs)
+
+
+def _conv_transpose(x: Tensor, weight: Tensor, *bias: Tensor, **attrs: Any) -> Any:
+    window = (attrs[name] for name in ("stride", "dilation", "padding", "output_padding"))
+    sizes = [
+        (size - 1) * stride + (taps - 1) * dilation + 1 - 2 * padding + extra
+        for size, taps, stride, dilation, padding, extra in zip(
+            x.shape[2:], weight.shape[2:], *window, strict=True
+        )
+    ]
+    if min(sizes) == 0:  # which some of torch's kernels give, and others refuse
+        return x.new_empty((len(x), weight.shape[1] * attrs["groups"], *sizes))
+    return _spatial("conv_transpose", x.dim() - 2)(x, weight, *bias, **attrs)
 
 
 def _index(x: Tensor, *indices: Tensor, axes: Sequence[int], wrap: bool) -> Tensor:
@@ -149,9 +162,7 @@ BY_ATTRS: Mapping[str, Callable[..., Any]] = {
     "embedding_bag": _bag,
     "ragged_embedding_bag": _ragged_bag,
     "conv": _conv,
-    "conv_transpose": lambda x, *rest, **attrs: _spatial("conv_transpose", x.dim() - 2)(
-        x, *rest, **attrs
-    ),
+    "conv_transpose": _conv_transpose,
     "max_pool": lambda x, kernel, **attrs: _spatial("max_pool", len(kernel))(x, kernel, **attrs),
     "avg_pool": lambda x, kernel, count_padding, **attrs: _spatial("avg_pool", len(kernel))(
         x, kernel, count_include_pad=count_padding, **attrs

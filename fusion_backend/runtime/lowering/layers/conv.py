@@ -42,9 +42,10 @@ def _check(node: Node) -> None:
 @lowers("conv conv_transpose", _check, needs_onednn=True)
 def _conv(builder: PlanBuilder, unit: Unit) -> None:
     source = builder.view(unit.lead.input("input"))
-    if not source.size:
-        raise ShapeError("its input is empty")
     layer = Layer(builder, unit, [0, *range(2, len(source.shape)), 1])
+    if not source.size:
+        _emit_on_padding_alone(builder, layer, source)
+        return
     if source.dtype != "float32":
         low = _Convolution(builder, layer, source := builder.dense(source, layer.order))
         operation = functools.partial(low.operation, builder, builder.machine.threads)
@@ -68,8 +69,21 @@ def _conv(builder: PlanBuilder, unit: Unit) -> None:
     emit_best(builder, layer, candidates, prefer=prefer, work=work, geometry=geometry)
 
 
+def _emit_on_padding_alone(builder: PlanBuilder, layer: Layer, source: View) -> None:
+    """oneDNN writes nothing for an empty image, so it gets the padding as an image of zeros."""
+    attrs = layer.node.attrs
+    if layer.node.op == "conv_transpose":
+        raise ShapeError("its input is empty")
+    padded = map(sum, zip(attrs["before"], source.shape[2:], attrs["after"], strict=True))
+    zeros = builder.constant(np.zeros((), "float32")).expand((*source.shape[:2], *padded))
+    conv = _Convolution(builder, layer, builder.dense(zeros, layer.order), is_padded=True)
+    conv.emit_direct(builder, 1)
+
+
 class _Convolution:
-    def __init__(self, builder: PlanBuilder, layer: Layer, source: View) -> None:
+    def __init__(
+        self, builder: PlanBuilder, layer: Layer, source: View, is_padded: bool = False
+    ) -> None:
         attrs = layer.node.attrs
         self.layer, self.source, self.weight = layer, source, layer.node.input("weight")
         self.transposed, self.groups = layer.node.op == "conv_transpose", attrs["groups"]
@@ -82,7 +96,8 @@ class _Convolution:
             after = [amount if amount >= 0 else amount % stride for amount, stride in steps]
         else:
             self._extension = []
-            before, after = attrs["before"], attrs["after"]
+            none = [0] * len(attrs["stride"])
+            before, after = (none, none) if is_padded else (attrs["before"], attrs["after"])
         self.window = Window(*map(tuple, (attrs["stride"], attrs["dilation"], before, after)))
 
         first, second, *taps = builder.shape(self.weight)

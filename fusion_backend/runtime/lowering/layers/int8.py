@@ -14,7 +14,7 @@ from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.movement import pad_into
 from fusion_backend.runtime.lowering.table import any_dtype, lowers
 from fusion_backend.runtime.units import Unit
-from fusion_backend.runtime.views import ShapeError, View, dense_strides
+from fusion_backend.runtime.views import View, dense_strides
 
 _MEMORY_BOUND_ROWS = 2
 _CENTER = 128  # the kernel takes an int8, and a row that it rounds itself, as a uint8 around this
@@ -35,8 +35,6 @@ def _linear(builder: PlanBuilder, unit: Unit) -> None:
 @lowers("int8_conv", any_dtype)
 def _conv(builder: PlanBuilder, unit: Unit) -> None:
     node, source = unit.lead, builder.view(unit.lead.inputs[0])
-    if not source.size:
-        raise ShapeError("its input is empty")
     layer = Layer(builder, unit, [0, *range(2, len(source.shape)), 1])
     _, run, *taps = builder.shape(node.inputs[1])
     if int8.joins_last_taps(node):

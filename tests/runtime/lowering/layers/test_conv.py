@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fusion_backend as fb
 from tests.helpers import Lambda
 from tests.runtime.lowering.layers.support import check, kernels, steps
 
@@ -106,3 +107,22 @@ def test_winograd_is_for_finite_weights_and_images_that_fill_its_tiles():
 def test_a_weight_that_is_computed_at_run_time(function):
     model = Lambda(lambda x, weight: function(x, weight.view(4, 2, 3, 3).tanh(), groups=2))
     check(model, torch.randn(2, 4, 7, 7), torch.randn(72))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+def test_an_empty_image_that_is_padded_gives_the_bias(precision):
+    crop, pad = nn.ZeroPad2d((0, 0, -1, 0)), nn.ZeroPad2d((1, 1, 2, 2))
+    model, x = nn.Sequential(crop, pad, nn.Conv2d(8, 8, 3)).eval(), torch.randn(2, 8, 5, 7)
+    data = [(x,)] if precision == "int8" else None
+    fast = fb.optimize(model, x, precision=precision, calib_data=data)
+    assert fast.symbol.op_counts()["pad"] == 1
+    tolerance = 1e-6 if precision == "float32" else 0.01
+    torch.testing.assert_close(fast(x[:, :, :1]), model(x[:, :, :1]), rtol=0, atol=tolerance)
+
+
+def test_a_transposed_convolution_may_crop_all_of_its_result(monkeypatch):
+    layer, x = nn.ConvTranspose2d(4, 6, 2, padding=1, groups=2).eval(), torch.randn(8, 4, 1, 3)
+    symbol = fb.capture(layer, x, dynamic_shapes={})
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # torch's other kernel refuses
+    for backend in ("ONEDNN", "NONE"):
+        assert symbol.bind(backend=backend)(x).shape == (8, 6, 0, 2)
