@@ -124,6 +124,24 @@ def test_either_gelu_of_infinity_raises_no_alarm():
     assert optimized(lambda x: nn.functional.gelu(x) + 1, x)(x)[0] == math.inf
 
 
+def test_a_nan_in_another_reading_excuses_no_number():
+    x = torch.tensor([math.inf, 3e38])
+    assert Reference(lambda: [nn.functional.gelu(x)]).difference([torch.zeros(2)])
+
+
+def test_a_softmax_that_loses_subnormals_raises_an_alarm():
+    reference = Reference(lambda: [torch.tensor([0.0, -95]).softmax(0).log()])
+    assert reference.difference([torch.tensor([0, -math.inf])])
+
+
+def test_a_tanh_that_reaches_its_limit_sooner_raises_no_alarm():
+    reference = Reference(lambda: [1 / (1 + torch.tensor([-8.5, -5]).tanh())])
+    near, far = reference.values[0].tolist()
+    assert near < math.inf
+    assert reference.difference([torch.tensor([math.inf, far])]) is None
+    assert reference.difference([torch.tensor([near, math.inf])])
+
+
 def test_random_draws_and_changes_happen_once():
     def model(x):
         return (x.add_(1) * torch.rand(3) + 1).exp(), (x[x > 0] * 2).sin()

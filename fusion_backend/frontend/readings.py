@@ -30,9 +30,10 @@ def other_result(trial: int, name: str, func: Any, args: Any, kwargs: Any) -> An
         is_huge = args[0].isinf() | (args[0] > torch.finfo(args[0].dtype).max / 2)
         limit = math.nan if trial == _NAN_TRIAL else args[0].relu()
         return torch.where(is_huge, limit, func(*args, **kwargs))
-    if name in ("_softmax", "_safe_softmax") and trial == _FLUSHING_TRIAL:
-        weights = func(*args, **kwargs)  # fused attention, torch's too, has no subnormal ones
-        return weights.masked_fill_(weights < torch.finfo(torch.float32).tiny, 0)
+    if name in ("mm", "bmm") and trial == _FLUSHING_TRIAL and args[0].is_floating_point():
+        # Fused attention, torch's too, has no subnormal weights.
+        tiny = torch.finfo(torch.float32).tiny
+        return func(*(x.masked_fill(x.abs() < tiny, 0) for x in args), **kwargs)
     return None
 
 

@@ -25,6 +25,7 @@ from fusion_backend.frontend.readings import (
 _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 _MARGIN = 4
 _TRIALS = 32
+_LANDING_TRIAL = 9
 _SIXTEEN_BIT_TRIALS = 256  # such noise reaches far, and seldom finds a narrow step within its reach
 
 _EXACT = frozenset(
@@ -61,14 +62,14 @@ class Reference:
         self._trials = 0
         self._most_trials = _SIXTEEN_BIT_TRIALS if precision in SIXTEEN_BITS else _TRIALS
         self._allowed = [_last_bits(x, precision) + slack(x) for x in self.values]
+        self._may_overflow = [torch.zeros(x.shape, dtype=torch.bool) for x in self.values]
 
     def difference(self, answers: Sequence[Tensor]) -> tuple[int, str] | None:
         """The position of the first answer that is wrong, and how. None if all are right."""
         for index, (answer, value) in enumerate(zip(answers, self.values, strict=True)):
             if (answer.dtype, answer.shape) != (value.dtype, value.shape):
                 return index, f"is {_type(answer)}, not {_type(value)}"
-            distance = _distance(answer, value)
-            while (wrong := distance > self._allowed[index]).any():
+            while (wrong := self._wrong(index, answer)).any():
                 if self._trials == self._most_trials:
                     at = tuple(wrong.nonzero()[0].tolist())
                     return index, (
@@ -78,6 +79,10 @@ class Reference:
                     )
                 self._widen()
         return None
+
+    def _wrong(self, index: int, answer: Tensor) -> Tensor:
+        is_excused = self._may_overflow[index] & ~answer.isfinite()
+        return (_distance(answer, self.values[index]) > self._allowed[index]) & ~is_excused
 
     def _widen(self) -> None:
         self._trials += 1
@@ -90,7 +95,11 @@ class Reference:
             return
         for index, (x, value) in enumerate(zip(noisy, self.values, strict=True)):
             if x.shape == value.shape:
-                distance = _distance(x.to(value.dtype), value)
+                distance = _distance(x := x.to(value.dtype), value)
+                # A NaN or an infinity in a trial excuses those, and no number.
+                is_lost = ~x.isfinite() & (distance > 0)
+                self._may_overflow[index] |= is_lost
+                distance = distance.masked_fill(is_lost, 0)
                 self._allowed[index] = self._allowed[index].maximum(_MARGIN * distance)
 
 
@@ -157,7 +166,10 @@ class _Noise(TorchDispatchMode):
         elif op in _EXACT_ON_WHOLE_NUMBERS and x.dtype == torch.float32:
             sizes.masked_fill_((x == x.round()) & (sizes < 2**16) & (sizes > 0), 0)
         shares = torch.rand(x.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
-        noise = _noise(x.dtype, self._precision) * sizes * shares
+        reach = _noise(x.dtype, self._precision) * sizes
+        noise = reach * shares
+        if self._trial == _LANDING_TRIAL:  # where one tanh is nearly -1, another is just that
+            noise = torch.where((gap := x.round() - x).abs() <= reach, gap, 0)
         largest = torch.finfo(x.dtype).max  # a mask of that size must not become infinite
         shaken = (x + noise).clamp(-largest, largest)
         if self._precision in SIXTEEN_BITS and self._trial % 2:
