@@ -31,7 +31,7 @@ def suited_quantizer(
     convolves = any(layer.op == "conv" for found in layers.values() for layer in found)
     if convolves and calib_data is None and "calib_mode" not in given:
         raise OptionError("int8 needs calib_data here, since a convolution's scales are calibrated")
-    sizes = {node: sum(map(weight_count, found)) for node, found in layers.items()}
+    sizes = {node: sum(map(_weight_count, found)) for node, found in layers.items()}
     of_convs = sum(sizes[node] for node, found in layers.items() if found[0].op == "conv")
     is_encoder = bool(ops.intersection(_OF_ENCODERS)) and 2 * of_convs < sum(sizes.values())
     mode = "none" if is_encoder or calib_data is None else "naive"
@@ -39,7 +39,7 @@ def suited_quantizer(
         node.name: "it is too small to gain from int8"
         for node, (layer, *_) in layers.items()
         if layer.op == "linear"
-        and weight_count(layer) < _SLIGHT * sum(sizes.values())
+        and _weight_count(layer) < _SLIGHT * sum(sizes.values())
         and min(map(_fixed, layer.inputs[1].shape)) <= _THIN
     }
     settings = Settings(**{"calib_mode": mode, **given})
@@ -54,5 +54,5 @@ def _fixed(size: Any) -> int:
     return size if isinstance(size, int) else 0
 
 
-def weight_count(layer: Node) -> int:
+def _weight_count(layer: Node) -> int:
     return math.prod(map(_fixed, layer.inputs[1].shape))

@@ -14,7 +14,6 @@ from fusion_backend.graph import Array, Graph, Node, dims, dtypes
 from fusion_backend.model import FusedModel
 from fusion_backend.quantization.calibration import values_of, with_progress
 from fusion_backend.quantization.quantizer import Quantizer, with_folded_steps
-from fusion_backend.quantization.recipe import weight_count
 from fusion_backend.quantization.sites import layers_of
 from fusion_backend.report import Trial
 from fusion_backend.runtime.machine import Machine
@@ -114,8 +113,9 @@ def _multiplications(quantizer: Quantizer) -> Counter[str]:
         for node, layer in layers:
             spanned = layer.inputs[0] if layer.op == "conv_transpose" else layer
             places = list(dims.evaluate(spanned.shape, batch.sizes))
+            weights = dims.evaluate(layer.inputs[1].shape, batch.sizes)
             del places[-1 if layer.op == "linear" else 1]
-            work[node.name] += weight_count(layer) * math.prod(places)
+            work[node.name] += math.prod((*places, *weights))
     return work
 
 

@@ -56,6 +56,15 @@ def test_the_share_in_int8_where_there_is_little_to_count(case):
     assert shares(case.batches, excluded_sym_names=[f"{FC}_2"]) == [pytest.approx(0.8), 0]
 
 
+def test_the_share_counts_a_layer_whose_weight_has_a_free_size():
+    def net(x, layer):
+        return nn.functional.linear(y := layer(x), y)
+
+    case = Case(net, nn.Linear(32, 32), draw=rows((32,)))
+    sym = tune_accuracy(case.sym, [case.draw(96)], lambda model: 1)
+    assert sym.report().trade_off[0].int8_share == pytest.approx(32 / (32 + 96))
+
+
 def test_int8_may_change_how_many_rows_pass_a_threshold():
     def net(x, first, second):
         y = first(x)
