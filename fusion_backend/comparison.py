@@ -122,7 +122,9 @@ class _Side:
         given = zip(interface.limits.inputs, interface.arguments.read(args, kwargs), strict=True)
         tensors = [plain(spec.name, x) for spec, x in given]
         self._sizes, self._check_shapes = interface.limits.check(tensors), symbol._shape_check()
-        self._inputs = [x if is_torch(x) else to_tensor(x) for x in (*tensors, *interface.state)]
+        held = zip(interface.state, self.graph.inputs[len(tensors) :], strict=True)
+        state = [to_tensor(array, node.dtype) for array, node in held]
+        self._inputs = [*(x if is_torch(x) else to_tensor(x) for x in tensors), *state]
         options = {**options, "safe_accumulation": symbol._safe_accumulation}
         # Folding a table would compute a layer without the value that it is to be given.
         self._options = config.resolve({**options, "fold_budget_mb": 0, "tune": False})
@@ -134,6 +136,7 @@ class _Side:
     def values_given(self, nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
         """Each node's value, computed from the `given` values of its inputs."""
         stand_ins: dict[Node, Node] = {}
+        given = {**dict(zip(self.graph.inputs, self._inputs, strict=True)), **given}
 
         def fed(node: Node) -> Node:
             return node.replace(inputs=tuple(map(source, node.inputs)))

@@ -85,3 +85,19 @@ def test_a_bad_id_gets_the_error_of_a_call():
     symbol = fb.capture(nn.Embedding(3, 2).eval(), torch.tensor([0, 1]))
     with pytest.raises(fb.IdOutOfRangeError, match="id 7 is outside table"):
         fb.compare(symbol, symbol.bind(), torch.tensor([0, 7]))
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn])
+def test_an_input_and_a_state_of_a_dtype_that_only_torch_has(dtype):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", torch.ones(3).to(dtype))
+
+        def forward(self, x):
+            before, now = (y.to(torch.complex64).abs() for y in (self.last, x))
+            self.last.copy_(x)
+            return now - before
+
+    model, x = Model().eval(), torch.randn(3).to(dtype)
+    assert fb.compare(model, fb.optimize(model, x), x).worst.added < 1e-6
