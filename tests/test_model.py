@@ -102,6 +102,13 @@ def test_stand_in_inside_another_module(symbol):
         fb.capture(outer, torch.randn(3, 4))
 
 
+def test_a_model_that_calls_a_fused_one_is_told_so(symbol):
+    fast = symbol.bind()
+    for model in (fast, lambda x: fast(x + 1)):
+        with pytest.raises(fb.CaptureError, match="fused already"):
+            fb.capture(model, torch.randn(3, 4))
+
+
 class Total(nn.Module):
     def __init__(self, dtype):
         super().__init__()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -141,6 +142,9 @@ def inference() -> Iterator[None]:
 
 
 def _why_not_exported(error: Exception) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_globals.get("__name__") == "fusion_backend.model" for frame, _ in frames):
+        return "the model calls one that is fused already: capture the original module"
     cause = str(error).strip().split("\n\n")[0]
     message = f"torch.export cannot trace the model: {type(error).__name__}: {cause}"
     if "DataDependent" in type(error).__name__:
