@@ -33,6 +33,8 @@ def encode_shown(value: Any, on_loss: Callable[[Described], None] = lambda _: No
 
 def plain_key(key: Hashable) -> Hashable:
     """A member of a StrEnum or an IntEnum finds the entry that is kept under its value."""
+    if isinstance(key, tuple):
+        return tuple(map(plain_key, key))
     if isinstance(key, str):
         return str.__str__(key)
     return int(key) if isinstance(key, int) and not isinstance(key, bool) else key

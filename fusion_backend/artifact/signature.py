@@ -37,6 +37,7 @@ from fusion_backend.calling.shapes import Limits, Range, TensorSpec
 from fusion_backend.graph import Array, Dim, Graph, Node, dtypes
 from fusion_backend.graph.build import constant
 
+_LOG = logging.getLogger("fusion_backend")
 _KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
 _OUTPUTS = {"output": Output, "squeezed": Squeezed, "number": Number}
 _CONTAINERS: dict[str, tuple[type, Any]] = {
@@ -62,6 +63,7 @@ def encode_interface(
             for name, x in arguments.parameters.parameters.items()
         ],
         "arguments": {name: _encode_argument(x, arguments) for name, x in arguments.given.items()},
+        "keyword_order": list(arguments.keyword_order),
         "inputs": [{"name": x.name, "also": x.also and {"dtype": x.also}} for x in limits.inputs],
         "ranges": {name: dataclasses.asdict(x) for name, x in limits.ranges.items()},
         "conditions": [condition.text for condition in limits.conditions],
@@ -80,6 +82,7 @@ def decode_interface(entry: Json, graph: Graph, constants: Mapping[str, Node]) -
     given = {name: _decode_argument(x) for name, x in part(entry, "arguments", dict).items()}
     count = sum(isinstance(leaf, Tensor) for x in given.values() for leaf in _leaves(x))
     expect(count == len(limits.inputs), "its arguments are not its inputs")
+    order = typed(entry.get("keyword_order", []), list, "'keyword_order'")
 
     state = [constants[key] for key in part(entry, "state", list)]
     buffers = graph.inputs[len(limits.inputs) :]
@@ -101,7 +104,7 @@ def decode_interface(entry: Json, graph: Graph, constants: Mapping[str, Node]) -
     attributes = {name: decode_object(x) for name, x in part(entry, "attributes", dict).items()}
     expect(not any(name.startswith("_") for name in attributes), "it has a private attribute")
     return Interface(
-        Arguments(parameters, given),
+        Arguments(parameters, given, tuple(typed(x, str, "a keyword") for x in order)),
         limits,
         result,
         updates,
@@ -173,6 +176,7 @@ def _encode_argument(argument: Argument, arguments: Arguments) -> Json:
         ]
         absent = frozenset(map(plain_key, argument.absent))
         content |= {"absent": values.encode(absent), "exhaustive": argument.exhaustive}
+        content["ordered"] = argument.ordered
     return {type(argument).__name__.lower(): content}
 
 
@@ -191,7 +195,8 @@ def _decode_argument(entry: Json) -> Argument:
     expect(kind == "entries", f"{kind!r} is no kind of argument")
     entries = {values.decode(k): _decode_argument(x) for k, x in part(content, "entries", list)}
     absent = frozenset(values.decode(content["absent"]))
-    return Entries(name, entries, absent, part(content, "exhaustive", bool))
+    ordered = typed(content.get("ordered", False), bool, "'ordered'")
+    return Entries(name, entries, absent, part(content, "exhaustive", bool), ordered)
 
 
 def _leaves(argument: Argument) -> Iterator[Argument]:
@@ -221,11 +226,14 @@ def _encode_result(result: Result) -> Json:
         len(set(map(decode_object, keys))) == len(keys),
         f"a file cannot tell the keys of its result apart: {list(parts)}. Use text or numbers",
     )
+    for key, kept in zip(parts, map(decode_object, keys), strict=True):
+        if key not in {kept}:
+            _LOG.warning("a file cannot hold the key %r, which will not find its result", key)
     return {kind: list(zip(keys, map(_encode_result, parts.values()), strict=True))}
 
 
 def _warn_of_loss(described: Described) -> None:
-    logging.getLogger("fusion_backend").warning(
+    _LOG.warning(
         "the result holds a %s, which a file cannot: the loaded model returns %r in its place",
         described.kind,
         described,

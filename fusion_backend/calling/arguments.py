@@ -67,6 +67,7 @@ class Entries:
     entries: Mapping[Hashable, "Argument"]
     absent: frozenset[Hashable] = frozenset()  # keys that the model looked for in vain
     exhaustive: bool = False  # the model walks the mapping, so it would read any other key too
+    ordered: bool = False  # and its answer depends on their order
 
     @cached_property
     def _all_tensors(self) -> Callable[[Any], Any] | None:
@@ -82,6 +83,8 @@ class Entries:
             value = self._as_dict(value)
         if self.exhaustive or self.absent:
             self._refuse_other_keys(value)
+            if self.ordered:
+                _require_order(f"the keys of input {self.name!r}", list(value), list(self.entries))
         try:
             if self._all_tensors:
                 tensors += self._all_tensors(value)
@@ -103,6 +106,15 @@ class Entries:
                     f"input {self.name!r} has the key {key!r}, which the model would read but "
                     "the example lacked. Capture again with it"
                 )
+
+
+def _require_order(what: str, keys: Sequence[Hashable], expected: Sequence[Hashable]) -> None:
+    """Keys that are missing or spare get an error of their own."""
+    if list(keys) != list(expected) and set(keys) == set(expected):
+        raise InputError(
+            f"the model's answer depends on the order of {what}. "
+            f"Give them in the example's: {', '.join(map(repr, expected))}"
+        )
 
 
 @dataclass(frozen=True)
@@ -154,7 +166,7 @@ def same_value(given: Any, frozen: Any) -> bool:
         return Described.of(given) == frozen
     if type(given) is not type(frozen) or is_tensor(given):
         return False
-    if isinstance(given, float):
+    if isinstance(given, float | complex | np.inexact):
         return repr(given) == repr(frozen)  # NaN is NaN, and -0.0 is not 0.0
     if isinstance(given, tuple | list):
         return len(given) == len(frozen) and all(map(same_value, given, frozen))
@@ -187,6 +199,7 @@ class Arguments:
 
     parameters: inspect.Signature
     given: Mapping[str, Argument]
+    keyword_order: tuple[str, ...] = ()  # of `**kwargs`, if the answer depends on it
     _forms: dict[Hashable, list[_Step]] = field(default_factory=dict, compare=False, repr=False)
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -218,6 +231,8 @@ class Arguments:
             places = bind(self.parameters, range(count), {name: name for name in keywords})
         except TypeError as error:
             raise InputError(f"{error}: {expected}") from None
+        ordered = [name for name in keywords if name in self.keyword_order]
+        _require_order("its keywords", ordered, self.keyword_order)
 
         steps: list[_Step] = []
         for name, argument in self.given.items():

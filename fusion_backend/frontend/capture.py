@@ -18,6 +18,7 @@ from fusion_backend.frontend.evaluate import evaluate_constant
 from fusion_backend.frontend.example import Example
 from fusion_backend.frontend.exported import load_program, trace_of_program
 from fusion_backend.frontend.free_sizes import free_axes, trace_with_free_sizes
+from fusion_backend.frontend.key_order import order_sensitive
 from fusion_backend.frontend.lowest_sizes import allow_twos, find_lowest_sizes
 from fusion_backend.frontend.tracing import Trace, Tracer
 from fusion_backend.graph import Array, Graph, Node
@@ -74,7 +75,7 @@ def trace_model(
         example = Example(inspection.parameters(model), args, dict(kwargs or {}))
         tracer = Tracer(model, module, example)
         expected = trials.first_answer(tracer)
-        example.keep_what_was_read()
+        example.keep_what_was_read(order_sensitive(tracer))
         trace = trace_with_free_sizes(tracer, free_axes(example, dynamic_shapes), expected)
         trace = find_lowest_sizes(trace, tracer)
         if dynamic_shapes is None:  # else a bound may be the caller's own

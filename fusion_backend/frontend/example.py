@@ -1,10 +1,11 @@
 """The caller's example: which tensors it holds, and which of them the model reads."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -20,6 +21,8 @@ from fusion_backend.errors import InputError
 from fusion_backend.frontend.arrays import to_tensor
 
 _Path: TypeAlias = tuple[tuple[Any, int], ...]  # each key on the way to a value, and its position
+Shuffle: TypeAlias = Callable[[list[Any]], list[Any]]
+_KEYWORDS = "**"  # the name of the mapping that `**kwargs` gets
 
 
 @dataclass
@@ -89,10 +92,27 @@ class Example:
         self._values = arguments.bind(parameters, args, kwargs)
         self._places = arguments.bind(parameters, range(len(args)), {k: k for k in kwargs})
         self._reads: dict[str, _Reads] = {}
+        self._ordered: Collection[str] = ()
+        self._shuffles: dict[str, Shuffle] = {}
         self._describe(prune=False)
 
-    def keep_what_was_read(self) -> None:
-        """Forget the keys that no run of the model has asked for."""
+    def walked(self) -> list[str]:
+        """The names of the mappings whose order the model has seen."""
+        names = [name for name, reads in self._reads.items() if reads.everything]
+        return [*names, _KEYWORDS] if len(self._spare_keywords()) > 1 else names
+
+    @contextlib.contextmanager
+    def shuffled(self, name: str, shuffle: Shuffle) -> Iterator[None]:
+        """Meanwhile, `call_with` gives the keys of that mapping in another order."""
+        self._shuffles[name] = shuffle
+        try:
+            yield
+        finally:
+            del self._shuffles[name]
+
+    def keep_what_was_read(self, ordered: Collection[str]) -> None:
+        """Forget the keys that no run has asked for. `ordered` mappings must keep their order."""
+        self._ordered = ordered
         self._describe(prune=True)
 
     def _describe(self, prune: bool) -> None:
@@ -101,7 +121,11 @@ class Example:
         self.paths: list[_Path] = []
         self._prune = prune
         given = self._parts(self._values, ())
-        self.arguments = Arguments(self._parameters, given)
+        order = self._spare_keywords() if _KEYWORDS in self._ordered else ()
+        self.arguments = Arguments(self._parameters, given, order)
+
+    def _spare_keywords(self) -> tuple[str, ...]:
+        return tuple(key for key in self._keywords if key not in self._parameters.parameters)
 
     def _parts(self, parts: Mapping[Any, Any], path: _Path) -> dict[Any, Argument]:
         return {
@@ -126,7 +150,8 @@ class Example:
             reads = self._reads.setdefault(name, _Reads())
             keys = [k for k in value if not self._prune or reads.everything or k in reads.keys]
             entries = self._parts({key: value[key] for key in keys}, path)
-            return Entries(name, entries, frozenset(reads.keys - set(value)), reads.everything)
+            absent = frozenset(reads.keys - set(value))
+            return Entries(name, entries, absent, reads.everything, name in self._ordered)
         if attributes := _attributes(value):
             return Fields(name, self._parts(attributes, path))
         return Frozen(name, _as_it_is_now(value))
@@ -138,7 +163,9 @@ class Example:
             self._places[name]: self._rebuild(argument, self._values[name], supply)
             for name, argument in self.arguments.given.items()
         }
-        return [placed[i] for i in range(self._count)], {k: placed[k] for k in self._keywords}
+        spare = self._shuffles.get(_KEYWORDS, list)(list(self._spare_keywords()))
+        keywords = [*(key for key in self._keywords if key not in spare), *spare]
+        return [placed[i] for i in range(self._count)], {key: placed[key] for key in keywords}
 
     def _rebuild(self, argument: Argument, value: Any, supply: Iterator[Any]) -> Any:
         if isinstance(argument, arguments.Tensor):
@@ -153,6 +180,8 @@ class Example:
             watched.reads = _Reads() if self._prune else self._reads[argument.name]
             for key, entry in argument.entries.items():
                 watched[key] = self._rebuild(entry, value[key], supply)
+            for key in self._shuffles.get(argument.name, list)(list(argument.entries)):
+                watched.move_to_end(key)
             return watched
         if isinstance(argument, Fields):
             twin = copy.copy(value)

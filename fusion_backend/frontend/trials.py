@@ -41,7 +41,7 @@ def first_answer(tracer: Tracer) -> Any:
 def _agree(first: Any, second: Any) -> bool:
     structure, outputs = describe_result(first)
     try:
-        return all(_close(x.build(outputs), value) for x, value in _pair(structure, second))
+        return all(is_close(x.build(outputs), value) for x, value in _pair(structure, second))
     except Mismatch:
         return False
 
@@ -70,7 +70,7 @@ def check(trace: Trace, tensors: Sequence[torch.Tensor], expected: Any) -> Trace
             squeezed.add(output)
             ours = ours.squeeze()
         ours, value = torch.as_tensor(ours), torch.as_tensor(value)
-        if not (_close(ours, value) or _is_rounding(trace, tensors, sizes, output.index, value)):
+        if not (is_close(ours, value) or _is_rounding(trace, tensors, sizes, output.index, value)):
             raise Mismatch("the model takes another path, or gives another answer")
     if not squeezed:
         return trace
@@ -174,7 +174,7 @@ def _pair(result: results.Result, value: Any) -> Iterator[tuple[results.Output, 
         raise Mismatch(f"the model returns {value!r} for {result.value!r}")
 
 
-def _close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+def is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
         return False
     if not (theirs.is_floating_point() and theirs.numel()):

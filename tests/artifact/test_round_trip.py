@@ -293,6 +293,19 @@ def test_members_of_an_enum_still_find_their_entries(reload):
     assert torch.equal(loaded({Task.CLICK: x})[Task.BUY], -x)
 
 
+def test_a_key_that_holds_a_member_finds_its_entry(reload):
+    x, key = torch.randn(3), (Task.BUY, 1)
+    loaded = reload(fb.optimize(lambda row: {key: -row[key]}, {key: x}))
+    assert torch.equal(loaded({key: x})[key], -x)
+
+
+def test_a_key_of_the_result_is_not_lost_in_silence(reload, caplog):
+    side = enum.Enum("Side", "LEFT RIGHT")
+    reload(fb.optimize(lambda x: {side.LEFT: -x, Task.BUY: x + 1}, torch.ones(2)))
+    (warning,) = (text for text in caplog.messages if "cannot hold the key" in text)
+    assert "Side.LEFT" in warning
+
+
 def test_constant_of_the_result_is_not_lost_in_silence(reload, caplog):
     labels, facts = np.arange(2), collections.OrderedDict(_id=7)
     loaded = reload(fb.optimize(lambda x: (-x, facts, x.dtype, labels), torch.ones(2)))

@@ -70,7 +70,12 @@ def test_input_that_is_never_read():
 
 @pytest.mark.parametrize(
     ("frozen", "same", "other"),
-    [(1, 1, True), (0.0, 0.0, -0.0), (np.float32(2), np.float32(2), np.float32(3))],
+    [
+        (1, 1, True),
+        (0.0, 0.0, -0.0),
+        (np.float32(2), np.float32(2), np.float32(3)),
+        (np.float32(0), np.float32(0), np.float32(-0.0)),
+    ],
 )
 def test_frozen_numbers_are_told_apart(frozen, same, other):
     fast = optimized(lambda x, k: x * float(k), (X, frozen), (Y, same))
@@ -120,6 +125,38 @@ def test_model_that_walks_a_mapping_takes_no_other_key():
     fast = optimized(lambda x: sum(x.values()), {"a": X, "b": Y}, {"b": X, "a": X})
     with pytest.raises(fb.InputError, match="the key 'c'"):
         fast({"a": X, "b": Y, "c": Y})
+
+
+@pytest.mark.parametrize("x", [X, torch.zeros(3, 4), torch.zeros(3, 4, dtype=torch.int64)])
+@pytest.mark.parametrize(
+    "walk",
+    [
+        lambda d: torch.cat(list(d.values()), 1),
+        lambda d: [x + 1 for x in d.values()],
+        lambda d: list(d.values())[1] + 1,  # which reversing three keys does not show
+    ],
+)
+def test_keys_keep_their_order_where_the_answer_depends_on_it(walk, x, tmp_path):
+    example = {"a": x, "b": 2 * x, "c": 3 * x}
+    other = {key: example[key] for key in "bac"}
+    as_mapping = optimized(walk, example)
+    as_keywords = fb.optimize(lambda **d: walk(d), (), example)
+    for fast, call in ((as_mapping, lambda f, d: f(d)), (as_keywords, lambda f, d: f(**d))):
+        fast.save(tmp_path / "model.fused")
+        for model in (fast, fb.load(tmp_path / "model.fused")):
+            assert_same(call(model, example), walk(example))
+            with pytest.raises(fb.InputError, match=r"depends on the order of .*'a', 'b', 'c'"):
+                call(model, other)
+
+
+def test_any_order_serves_a_walk_whose_answer_is_the_same():
+    def walk(d):
+        return {key: x * len(key) for key, x in d.items()}, sum(d.values())
+
+    example, other = {"a": X, "bb": Y}, {"bb": X, "a": Y}
+    torch.testing.assert_close(fb.optimize(walk, example)(other), walk(other))
+    fast = fb.optimize(lambda **d: walk(d), (), example)
+    torch.testing.assert_close(fast(**other), walk(other))
 
 
 Point = namedtuple("Point", "x y")
