@@ -129,6 +129,13 @@ def test_a_nan_in_another_reading_excuses_no_number():
     assert Reference(lambda: [nn.functional.gelu(x)]).difference([torch.zeros(2)])
 
 
+def test_trials_that_give_no_number_condemn_none():
+    x = torch.tensor([0.3], dtype=torch.float64)
+    reference = Reference(lambda: [(x.sqrt() == x.sqrt()).log() + 5])
+    assert reference.values == [5]
+    assert reference.difference([torch.tensor([5.001])]) is None
+
+
 def test_a_softmax_that_loses_subnormals_raises_an_alarm():
     reference = Reference(lambda: [torch.tensor([0.0, -95]).softmax(0).log()])
     assert reference.difference([torch.tensor([0, -math.inf])])

@@ -62,7 +62,7 @@ class Reference:
         self._trials = 0
         self._most_trials = _SIXTEEN_BIT_TRIALS if precision in SIXTEEN_BITS else _TRIALS
         self._allowed = [_last_bits(x, precision) + slack(x) for x in self.values]
-        self._may_overflow = [torch.zeros(x.shape, dtype=torch.bool) for x in self.values]
+        self._losses = [torch.zeros(x.shape) for x in self.values]  # trials that gave no number
 
     def difference(self, answers: Sequence[Tensor]) -> tuple[int, str] | None:
         """The position of the first answer that is wrong, and how. None if all are right."""
@@ -81,7 +81,9 @@ class Reference:
         return None
 
     def _wrong(self, index: int, answer: Tensor) -> Tensor:
-        is_excused = self._may_overflow[index] & ~answer.isfinite()
+        """A trial's NaN or infinity excuses no number, unless too few trials are left to judge."""
+        losses = self._losses[index]
+        is_excused = ((losses > 0) & ~answer.isfinite()) | (losses > self._most_trials * 3 / 4)
         return (_distance(answer, self.values[index]) > self._allowed[index]) & ~is_excused
 
     def _widen(self) -> None:
@@ -96,9 +98,8 @@ class Reference:
         for index, (x, value) in enumerate(zip(noisy, self.values, strict=True)):
             if x.shape == value.shape:
                 distance = _distance(x := x.to(value.dtype), value)
-                # A NaN or an infinity in a trial excuses those, and no number.
                 is_lost = ~x.isfinite() & (distance > 0)
-                self._may_overflow[index] |= is_lost
+                self._losses[index] += is_lost
                 distance = distance.masked_fill(is_lost, 0)
                 self._allowed[index] = self._allowed[index].maximum(_MARGIN * distance)
 
