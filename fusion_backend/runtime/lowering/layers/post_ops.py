@@ -14,15 +14,14 @@ from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers.layer import Layer, Link
 from fusion_backend.runtime.views import View
 
-# Missing on purpose: oneDNN's relu, clip, hardsigmoid and exp make a number of a NaN, and its
-# softplus can be negative.
+# Missing on purpose: oneDNN's relu, clip, hardsigmoid and exp make a number of a NaN, its
+# softplus can be negative, and a negation by its `linear` makes +0 of +0.
 _ELTWISE = {
     "abs": Eltwise("abs"),
     "gelu": Eltwise("gelu_erf"),
     "gelu_tanh": Eltwise("gelu_tanh"),
     "hardswish": Eltwise("hardswish", 1 / 6, 0.5),
     "mish": Eltwise("mish"),
-    "neg": Eltwise("linear", -1),
     "sigmoid": Eltwise("logistic"),
     "silu": Eltwise("swish", 1),
     "sqrt": Eltwise("sqrt"),
@@ -30,7 +29,7 @@ _ELTWISE = {
     "tanh": Eltwise("tanh"),
 }
 _SLOW_ON_AVX2 = {"gelu", "gelu_tanh", "tanh"}
-_MAX_POST_OPS = 32
+_MAX_LINKS = 16  # oneDNN takes 32 post-ops, and a link needs up to two
 
 _MAGNITUDES = [0, 1e-30, 1e-3, 1, 5, 20, 100, 1e20, 1e37, math.inf]
 _PROBE = np.array([math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES)], np.float32)
@@ -45,24 +44,30 @@ class Bound(NamedTuple):
 
 def translate(
     builder: PlanBuilder, library: Library, layer: Layer, *, as_matrix: bool, in_place: bool
-) -> list[Bound]:
-    """A post-op for each of the first links. With `as_matrix`, the primitive sees two axes."""
-    found = [Bound(Sum())] if in_place else []
-    for link in layer.links[len(found) : _MAX_POST_OPS]:
+) -> list[list[Bound]]:
+    """The post-ops of each of the first links. With `as_matrix`, the primitive sees two axes."""
+    found = [[Bound(Sum())]] if in_place else []
+    for link in layer.links[len(found) : _MAX_LINKS]:
+        if link.node.op == "relu":
+            found.append(_relu(builder))
+            continue
         if link.operand is None:
-            bound = _unary(builder, library, link.node)
+            bound = _unary(library, link.node)
         else:
             bound = _binary(builder, library, layer, link, as_matrix)
         if bound is None:
             break
-        found.append(bound)
+        found.append([bound])
     return found
 
 
-def _unary(builder: PlanBuilder, library: Library, node: Node) -> Bound | None:
-    if node.op == "relu":
-        # A slope of +0 would make -0 of a negative number, whose reciprocal is -inf.
-        return Bound(PRelu(), (Arg.WEIGHTS, builder.constant(np.full(1, -0.0, np.float32))))
+def _relu(builder: PlanBuilder) -> list[Bound]:
+    """A slope of 0 keeps a NaN. It also leaves -0, whose reciprocal is -inf, so `abs` follows."""
+    slope = builder.constant(np.zeros(1, np.float32))
+    return [Bound(PRelu(), (Arg.WEIGHTS, slope)), Bound(_ELTWISE["abs"])]
+
+
+def _unary(library: Library, node: Node) -> Bound | None:
     op, attrs, immediates = node.op, node.attrs, tuple[float, ...]()
     if op == "gelu" and attrs["approximate"] == "tanh":
         op = "gelu_tanh"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from fusion_backend import native
 from fusion_backend.errors import FusionError
@@ -86,7 +87,7 @@ def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> 
             builder, library_of(builder), layer, as_matrix=operation.as_matrix, in_place=bool(over)
         )
     while bound:
-        fused = first_fast(operation.implementations([post_op for post_op, _ in bound]))
+        fused = first_fast(operation.implementations([x.post_op for x in chain(*bound)]))
         if fused and fused.name == plain.name:
             chosen = fused
             break
@@ -94,11 +95,11 @@ def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> 
 
     rounds = None
     if operation.rounding and len(bound) == len(layer.links) and not over:
-        rounds = first_fast(operation.rounding([post_op for post_op, _ in bound]))
+        rounds = first_fast(operation.rounding([x.post_op for x in chain(*bound)]))
         chosen = rounds or chosen
 
     operands = operation.operands(chosen)
-    for index, (_, argument) in enumerate(bound):
+    for index, (_, argument) in enumerate(chain(*bound)):
         if argument:
             operands[post_op_arg(index, argument[0])] = argument[1]
 

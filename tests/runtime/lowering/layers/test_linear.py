@@ -90,6 +90,14 @@ def test_relu_gives_a_positive_zero(name):
     check(Lambda(lambda x, fc: 1 / fc(x).relu() > 0, nn.Linear(8, 40)), torch.randn(9, 8))
 
 
+def test_each_activation_gives_a_zero_its_sign(name):
+    def model(x, *fcs):
+        return [1 / f(fc(x)) > 0 for f, fc in zip(ACTIVATIONS, fcs, strict=True)]
+
+    layers = [nn.Linear(8, 40, bias=False) for _ in ACTIVATIONS]
+    check(Lambda(model, *layers), torch.zeros(9, 8))
+
+
 def test_the_probe_tells_a_post_op_that_loses_nan(library):
     assert agrees_with_ours(library, Eltwise("abs"), "abs")
     assert not agrees_with_ours(library, Eltwise("abs"), "square")
