@@ -149,6 +149,23 @@ def test_a_tanh_that_reaches_its_limit_sooner_raises_no_alarm():
     assert reference.difference([torch.tensor([near, math.inf])])
 
 
+def test_terms_that_cancel_to_just_zero_raise_no_alarm():
+    x = torch.tensor([[1.5, -1.5, 2e-8], [1.5, -1.5, 0.25]])
+    reference = Reference(lambda: [1 / x.sum(1)])
+    assert reference.difference([torch.tensor([math.inf, 4])]) is None
+    assert reference.difference([torch.tensor([-1e12, 4])]) is None
+    assert reference.difference([torch.tensor([5e7, math.inf])])
+
+
+def test_a_pole_within_reach_excuses_only_what_is_on_the_way_to_it():
+    x = torch.tensor([0.301, 0.8])
+    reference = Reference(lambda: [1 / (x * 0.9 - 0.27).relu()], torch.bfloat16)
+    near, far = reference.values[0].tolist()
+    assert reference.difference([torch.tensor([1e12, far])]) is None
+    assert reference.difference([torch.tensor([-1e12, far])])
+    assert reference.difference([torch.tensor([near, 1e12])])
+
+
 def test_random_draws_and_changes_happen_once():
     def model(x):
         return (x.add_(1) * torch.rand(3) + 1).exp(), (x[x > 0] * 2).sin()

@@ -63,6 +63,8 @@ class Reference:
         self._most_trials = _SIXTEEN_BIT_TRIALS if precision in SIXTEEN_BITS else _TRIALS
         self._allowed = [_last_bits(x, precision) + slack(x) for x in self.values]
         self._losses = [torch.zeros(x.shape) for x in self.values]  # trials that gave no number
+        self._poles = [torch.zeros(x.shape) for x in self.values]  # the sign of a trial's infinity
+        self._flips = [torch.zeros(x.shape, dtype=torch.bool) for x in self.values]
 
     def difference(self, answers: Sequence[Tensor]) -> tuple[int, str] | None:
         """The position of the first answer that is wrong, and how. None if all are right."""
@@ -81,10 +83,17 @@ class Reference:
         return None
 
     def _wrong(self, index: int, answer: Tensor) -> Tensor:
-        """A trial's NaN or infinity excuses no number, unless too few trials are left to judge."""
-        losses = self._losses[index]
+        """A trial's NaN excuses no number, unless too few trials are left to judge.
+
+        Its infinity excuses those that lie on the way there, and any if a trial crossed that pole.
+        """
+        value, losses = self.values[index], self._losses[index]
         is_excused = ((losses > 0) & ~answer.isfinite()) | (losses > self._most_trials * 3 / 4)
-        return (_distance(answer, self.values[index]) > self._allowed[index]) & ~is_excused
+        if answer.is_floating_point():
+            pole = self._poles[index]
+            is_on_the_way = (answer.double() - value) * pole > 0
+            is_excused |= value.isfinite() & (is_on_the_way | (self._flips[index] & (pole != 0)))
+        return (_distance(answer, value) > self._allowed[index]) & ~is_excused
 
     def _widen(self) -> None:
         self._trials += 1
@@ -100,6 +109,9 @@ class Reference:
                 distance = _distance(x := x.to(value.dtype), value)
                 is_lost = ~x.isfinite() & (distance > 0)
                 self._losses[index] += is_lost
+                if x.is_floating_point():
+                    self._poles[index] = x.sign().where(x.isinf(), self._poles[index])
+                    self._flips[index] |= x.sign() * value.sign() < 0
                 distance = distance.masked_fill(is_lost, 0)
                 self._allowed[index] = self._allowed[index].maximum(_MARGIN * distance)
 
@@ -149,15 +161,17 @@ class _Noise(TorchDispatchMode):
         if is_sum and name not in _EXACT and not func._schema.is_mutable:
             # The error of a sum follows its terms, which may be far larger than the sum is.
             args = pytree.tree_map_only(Tensor, self._shaken, args)
-        result = func(*args, **kwargs)
+        result, terms = func(*args, **kwargs), None
+        if self._trial == _LANDING_TRIAL and name in ("sum", "mean") and args[0].dtype in _NOISE:
+            terms = func(args[0].abs(), *args[1:], **kwargs)  # they may cancel to just 0
         for x in _floats(result):
-            x.copy_(self._shaken(x, name))
+            x.copy_(self._shaken(x, name, terms))
         return result
 
-    def _shaken(self, x: Tensor, op: str = "") -> Tensor:
+    def _shaken(self, x: Tensor, op: str = "", terms: Tensor | None = None) -> Tensor:
         if x.dtype not in _NOISE or not x.numel():
             return x
-        sizes = _magnitudes(x)
+        sizes = _magnitudes(x if terms is None else terms)
         if op in _CURVES:
             sizes += 0.25
         elif op == "exp":  # kernels differ in where it underflows to 0
