@@ -155,8 +155,13 @@ def _hardshrink(out: Type, x: Node, width: Any) -> Node:
 
 
 @converts("softshrink")
-@in_float32
 def _softshrink(out: Type, x: Node, width: Any) -> Node:
+    rounds_width = torch.__version__ >= "2.14"
+    return _shrink(out, x, nearest(width, x.dtype) if rounds_width else width)
+
+
+@in_float32
+def _shrink(out: Type, x: Node, width: Any) -> Node:
     return _sub(out, x, _clamp(out, x, -width, width))
 
 
