@@ -78,7 +78,7 @@ class FusedModel:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._interface.limits.inputs
+        return self._interface.limits.described_inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:

@@ -22,6 +22,7 @@ import numpy as np
 from fusion_backend import native
 from fusion_backend.artifact.values import expect, typed
 from fusion_backend.errors import ArtifactError
+from fusion_backend.formats import foreign_format
 from fusion_backend.graph import Array
 
 FORMAT, VERSION = "fusion-backend", 1
@@ -191,6 +192,8 @@ def _opened(path: StrPath) -> Iterator[tuple[int, int]]:
 
 def _read_header(descriptor: int, size: int) -> _Header:
     start = os.pread(descriptor, _PREFIX + 1, 0)
+    if start[_PREFIX:] != b"{" and (advice := foreign_format(f"/proc/self/fd/{descriptor}")):
+        raise ArtifactError(advice)
     expect(not start.startswith(b"PK\3\4"), "it is a zip file, as a .pt2 is: optimize that first")
     expect(len(start) > _PREFIX, f"it is truncated: it has {len(start)} bytes")
     length = _PREFIX + int.from_bytes(start[:_PREFIX], "little")

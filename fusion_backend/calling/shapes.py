@@ -1,14 +1,39 @@
 """The dtypes and shapes that a model's inputs may have."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fusion_backend.calling.tensors import dtype_name
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Dim, Shape
+from fusion_backend.graph.dims import dims_in
+from fusion_backend.locks import cached_property
 
 _SEARCH = 4096  # how far from a refused size an error looks for one that is allowed
+_PERIOD = 256  # the longest run of refused sizes that is still taken for a gap in a range
+_HUGE = 2**24
+
+
+@dataclass(frozen=True, repr=False)
+class Range:
+    """The sizes that a free dimension may have."""
+
+    lowest: int = 0
+    highest: int | None = None
+    why: str = ""  # the cause of the bounds, where the model's code does not make it plain
+    traced: int | None = None  # its size in the trace, for made-up inputs
+    conditions: tuple[Dim, ...] = ()  # which rule out some sizes between the bounds
+
+    def __contains__(self, size: int) -> bool:
+        return self.lowest <= size and (self.highest is None or size <= self.highest)
+
+    def __repr__(self) -> str:
+        bounds = f"from {self.lowest} to {self.highest}"
+        if self.highest is None:
+            bounds = f"at least {self.lowest}"
+        return " and ".join([bounds, *map(str, self.conditions)])
 
 
 @dataclass(frozen=True)
@@ -19,22 +44,7 @@ class TensorSpec:
     dtype: str
     shape: Shape
     also: str | None = field(default=None, repr=False)  # another dtype that an input may come in
-
-
-@dataclass(frozen=True)
-class Range:
-    lowest: int = 0
-    highest: int | None = None
-    why: str = ""  # the cause of `lowest`, where the model's code does not make it plain
-    traced: int | None = None  # its size in the trace, for made-up inputs
-
-    def __contains__(self, size: int) -> bool:
-        return self.lowest <= size and (self.highest is None or size <= self.highest)
-
-    def __str__(self) -> str:
-        if self.highest is None:
-            return f"at least {self.lowest}"
-        return f"from {self.lowest} to {self.highest}"
+    ranges: Mapping[str, Range] = field(default_factory=dict, compare=False)  # by dimension
 
 
 @dataclass(frozen=True)
@@ -64,8 +74,7 @@ class Limits:
 
         for name, size in sizes.items():
             if size not in (allowed := self.ranges[name]):
-                why = allowed.why if size < allowed.lowest else ""
-                raise _refusal(places[name], size, str(allowed), why)
+                raise _refusal(places[name], size, str(allowed), allowed.why)
         for place, expected, size in derived:
             if size != (value := expected.evaluate(sizes)):
                 raise _refusal(place, size, f"{value}, to match {_explain(expected, places)}")
@@ -75,6 +84,41 @@ class Limits:
                 why = f"the captured path needs {_explain(condition, places)}"
                 raise _refusal(places[name], sizes[name], self._nearest(name, sizes), why)
         return sizes
+
+    def allows(self, sizes: Mapping[str, int]) -> bool:
+        within = all(size in self.ranges[name] for name, size in sizes.items())
+        return within and all(_holds(condition, sizes) for condition in self.conditions)
+
+    def allowed(self, name: str) -> Range:
+        """The range of a dimension as its conditions narrow it, with those that it cannot show."""
+        bounds = self.ranges[name]
+        typical = {key: x.traced or max(x.lowest, 2) for key, x in self.ranges.items()}
+        related = [condition for condition in self.conditions if name in condition.names]
+        own = [condition for condition in related if condition.names == (name,)]
+
+        def sizes_from(start: int, count: int) -> Iterator[int]:
+            sizes = (n for n in range(start, start + count) if n in bounds)
+            return (n for n in sizes if all(_holds(condition, {name: n}) for condition in own))
+
+        lowest, highest = next(sizes_from(bounds.lowest, _SEARCH), bounds.lowest), bounds.highest
+        top = highest or _HUGE
+        if not any(sizes_from(max(top - _PERIOD, lowest), _PERIOD + 1)):
+            starts = range(max(lowest, 1), top + 1)
+            count = bisect.bisect(starts, False, key=lambda n: not any(sizes_from(n, _PERIOD)))
+            highest = starts.start + count - 1
+        narrowed = replace(bounds, lowest=lowest, highest=highest)
+        samples = [n for n in (*range(max(lowest, 1), lowest + 33), top) if n in narrowed]
+        rest = (x for x in related if not all(_holds(x, typical | {name: n}) for n in samples))
+        return replace(narrowed, conditions=tuple(rest))
+
+    @cached_property
+    def described_inputs(self) -> tuple[TensorSpec, ...]:
+        """The inputs, each with the ranges of its free dimensions."""
+        allowed = {name: self.allowed(name) for name in self.ranges}
+        return tuple(
+            replace(spec, ranges={n: allowed[n] for x in dims_in(spec.shape) for n in x.names})
+            for spec in self.inputs
+        )
 
     def _nearest(self, name: str, sizes: Mapping[str, int]) -> str:
         conditions = [condition for condition in self.conditions if name in condition.names]

@@ -23,6 +23,7 @@ from fusion_backend.calling.results import Output, describe
 from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.cli.output import progress
 from fusion_backend.errors import CaptureError, suggest
+from fusion_backend.formats import foreign_format
 from fusion_backend.graph import Array, dtypes
 from fusion_backend.subgraph.backends import choose_backends
 
@@ -82,7 +83,9 @@ def open_model(model: str, options: Mapping[str, Any]) -> tuple[fb.FusedModel, S
         with progress("Fusing"):
             return symbol.bind(**options), source
     if Path(model).suffix.lower() in _OTHER_FORMATS:
-        raise CaptureError(f"cannot use {model!r}: expected a .fused file, {_SOURCES}")
+        raise CaptureError(
+            f"cannot use {model!r}: {_advice(model)}expected a .fused file, {_SOURCES}"
+        )
     return fb.load(model, **options), None
 
 
@@ -90,7 +93,7 @@ def capture(
     model: str, options: Mapping[str, Any], outputs: Sequence[str] | None = None
 ) -> tuple[fb.Symbol, Source]:
     if not is_source(model):
-        raise CaptureError(f"cannot capture {model!r}: expected {_SOURCES}")
+        raise CaptureError(f"cannot capture {model!r}: {_advice(model)}expected {_SOURCES}")
     choose_backends(config.resolve(options))  # a wrong name should not wait for the export
     if importlib.util.find_spec("torch") is None:
         raise CaptureError(f"capturing {model!r} needs torch, which is not installed")
@@ -103,6 +106,10 @@ def capture(
                 source.model, source.args, source.kwargs, output_names=outputs, **options
             )
     return symbol, source
+
+
+def _advice(path: str) -> str:
+    return f"{advice}; " if (advice := foreign_format(path)) else ""
 
 
 def _exported(path: str) -> Source:

@@ -13,8 +13,18 @@ def to_dict(fast: FusedModel) -> dict[str, Any]:
 
 def as_text(fast: FusedModel) -> str:
     sides = (("input", fast.inputs), ("output", fast.outputs))
-    rows = [(side, x.name, f"{x.dtype}{list(x.shape)}") for side, specs in sides for x in specs]
-    return columns(rows, "<<<")
+    rows = [
+        (side, x.name, f"{x.dtype}{list(x.shape)}", _bounds(x))
+        for side, specs in sides
+        for x in specs
+    ]
+    return columns(rows, "<<<<")
+
+
+def _bounds(spec: TensorSpec) -> str:
+    """Of the dimensions that cannot have every size from 1 up."""
+    bounded = {n: x for n, x in spec.ranges.items() if x.lowest > 1 or x.highest or x.conditions}
+    return "; ".join(f"{name} is {allowed}" for name, allowed in bounded.items())
 
 
 def _plain(spec: TensorSpec) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from fusion_backend.frontend.example import Example
 from fusion_backend.frontend.exported import load_program, trace_of_program
 from fusion_backend.frontend.free_sizes import free_axes, trace_with_free_sizes
 from fusion_backend.frontend.key_order import order_sensitive
-from fusion_backend.frontend.lowest_sizes import allow_twos, find_lowest_sizes
+from fusion_backend.frontend.lost_reads import check_lost_reads
+from fusion_backend.frontend.size_trials import try_other_sizes, warn_of_narrow_ranges
 from fusion_backend.frontend.tracing import Trace, Tracer
 from fusion_backend.graph import Array, Graph, Node
 from fusion_backend.graph.accumulation import widened
@@ -60,7 +61,7 @@ def trace_model(
 ) -> Trace:
     """Trace a module or a function, and check the trace against what it gives in eager."""
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
-    if not callable(model) or isinstance(model, type | torch.jit.ScriptModule):
+    if not callable(model) or isinstance(model, type):
         raise CaptureError(
             "expected a module, a function, an ExportedProgram or the path of a .pt2 file, "
             f"not {type(model).__name__}"
@@ -70,6 +71,7 @@ def trace_model(
     module = inspection.find_module(model)
     inspection.require_eval_mode(module)
     inspection.require_unfused(module)
+    inspection.require_unquantized(module)
 
     with _exporting():
         example = Example(inspection.parameters(model), args, dict(kwargs or {}))
@@ -77,9 +79,10 @@ def trace_model(
         expected = trials.first_answer(tracer)
         example.keep_what_was_read(order_sensitive(tracer))
         trace = trace_with_free_sizes(tracer, free_axes(example, dynamic_shapes), expected)
-        trace = find_lowest_sizes(trace, tracer)
-        if dynamic_shapes is None:  # else a bound may be the caller's own
-            trace = allow_twos(trace, tracer)
+        check_lost_reads(trace, tracer)
+        trace = try_other_sizes(trace, tracer, keep_bounds=dynamic_shapes is not None)
+        if dynamic_shapes is None:
+            warn_of_narrow_ranges(trace, tracer)
     return trace.with_interface(attributes=inspection.plain_attributes(module))
 
 

@@ -1,6 +1,7 @@
 """From an ExportedProgram to our graph."""
 
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from torch.utils import _pytree as pytree
 from fusion_backend.calling.shapes import Limits, TensorSpec
 from fusion_backend.decline import Decline
 from fusion_backend.errors import CaptureError
-from fusion_backend.frontend import mutation
+from fusion_backend.frontend import frames, mutation
 from fusion_backend.frontend.arrays import to_array, to_tensor
 from fusion_backend.frontend.aten.layers import training_error
 from fusion_backend.frontend.evaluate import Input
@@ -42,13 +43,22 @@ class Converted:
     updates: dict[int, int]
     state: tuple[Array, ...]
     squeezed: tuple[Dim, ...]  # free sizes whose axis a `squeeze` would remove if they were 1
+    probes: tuple[Node, ...]
 
 
 def convert(
-    program: ExportedProgram, names: Sequence[str], snapshot: Snapshot, *, prefix: str = ""
+    program: ExportedProgram,
+    names: Sequence[str],
+    snapshot: Snapshot,
+    *,
+    prefix: str = "",
+    probes: int = 0,
 ) -> Converted:
-    """`names` are for the tensor inputs. `prefix` is cut from the paths of modules and weights."""
-    return _Converter(mutation.functionalised(program), names, snapshot, prefix).run()
+    """`names` are for the tensor inputs. `prefix` is cut from the paths of modules and weights.
+
+    The program's last `probes` outputs are there to be looked at, and stay out of the graph.
+    """
+    return _Converter(mutation.functionalised(program), names, snapshot, prefix).run(probes)
 
 
 class _Converter:
@@ -73,12 +83,15 @@ class _Converter:
             self._inputs[True, node.name] = self._values[node]
         self._specs = tuple(TensorSpec(x.name, x.dtype, x.shape) for x in self._inputs.values())
 
-    def run(self) -> Converted:
+    def run(self, probes: int) -> Converted:
         signature = self._program.graph_signature
         state = self._bind_weights(set(map(_target, signature.output_specs)))
         for node in self._program.graph.nodes:
             if node.op == "call_function":
-                self._values[node] = self._convert(node)
+                try:
+                    self._values[node] = self._convert(node)
+                except CaptureError as error:
+                    raise CaptureError(f"{error}{_where(node)}") from None
                 self._stamp(self._values[node], node)
             elif node.op == "get_attr":
                 self._values[node] = operator.attrgetter(str(node.target))(
@@ -92,6 +105,7 @@ class _Converter:
                 outputs += [] if value is None or isinstance(value, str) else [_as_tensor(value)]
             elif spec.kind is not OutputKind.TOKEN:
                 changed[list(self._inputs).index(_target(spec))] = value
+        outputs, probed = outputs[: len(outputs) - probes], outputs[len(outputs) - probes :]
         updates = {index: len(outputs) + number for number, index in enumerate(changed)}
 
         graph = Graph(self._inputs.values(), [*outputs, *changed.values(), *self._effects])
@@ -99,7 +113,8 @@ class _Converter:
         stamped = graph.rewrite(
             lambda node, inputs: node.replace(inputs=inputs, module_path=self._paths.get(node, ""))
         )
-        return Converted(stamped, limits, updates, state, tuple(dict.fromkeys(self._squeezed)))
+        squeezed = tuple(dict.fromkeys(self._squeezed))
+        return Converted(stamped, limits, updates, state, squeezed, tuple(probed))
 
     def _bind_weights(self, changed: set[_Target]) -> tuple[Array, ...]:
         """Weights become constants. One that the model changes becomes an input: its state."""
@@ -197,6 +212,12 @@ class _Converter:
             if (node := pending.pop()) not in self._paths:
                 self._paths[node] = path
                 pending += node.inputs
+
+
+def _where(node: fx.Node) -> str:
+    lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    place = frames.innermost_place((file, int(line)) for file, line in lines)
+    return place and f". It is called{place}"
 
 
 def _target(spec: OutputSpec) -> _Target:

@@ -59,9 +59,9 @@ def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> Any:
     if node.subgraph:
         results = run_graph(node.subgraph, inputs, sizes)
         return results if node.dtype == dtypes.TUPLE else results[0]
+    if _needs_plain_layout(node):
+        inputs = list(map(_laid_out, inputs))
     if "." in node.op:
-        if node.op in _READ_MEMORY or not node.op.startswith("aten."):
-            inputs = list(map(_laid_out, inputs))
         function = find_torch_op(node.op)
         value = function(*_fill(attrs["args"], inputs), **_fill(attrs["kwargs"], inputs))
     elif node.op in BY_TYPE:
@@ -80,6 +80,12 @@ def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> Any:
         if isinstance(size, Dim) and size.is_name and size.text not in sizes:
             sizes[size.text] = value.shape[axis]
     return value
+
+
+def _needs_plain_layout(node: Node) -> bool:
+    if "max_pool" in node.op:  # torch's kernel for channels last counts pixels in the input's dtype
+        return node.inputs[0].dtype in dtypes.INTEGERS
+    return node.op in _READ_MEMORY or ("." in node.op and not node.op.startswith("aten."))
 
 
 def _laid_out(value: Any) -> Any:

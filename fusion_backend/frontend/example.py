@@ -31,20 +31,41 @@ class _Reads:
 
     keys: set[Hashable] = field(default_factory=set)
     everything: bool = False
+    by_position: bool = False
 
 
 class _Watched(OrderedDict[Any, Any]):
-    """Stands in for a mapping of the example, and notes which keys are asked for."""
+    """Stands in for a mapping of the example, and notes which keys are asked for.
 
-    __slots__ = ("reads",)
-    reads: _Reads
+    What only the mapping's own class can answer, such as `output[0]`, is asked of a copy of it.
+    """
+
+    __slots__ = ("_original", "_reads")
+
+    def __init__(self, original: Any, reads: _Reads) -> None:
+        self._original, self._reads = original, reads
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._original)
+
+    def _twin(self) -> Any:
+        twin = copy.copy(self._original)
+        for key, value in super().items():
+            twin[key] = value
+        return twin
 
     def __getitem__(self, key: Any) -> Any:
-        self.reads.keys.add(key)
-        return super().__getitem__(key)
+        if not isinstance(key, slice) and key in self:
+            return super().__getitem__(key)
+        value = self._twin()[key]
+        if isinstance(key, int | slice) and not hasattr(self._original, "__missing__"):
+            self._reads.keys.discard(None if isinstance(key, slice) else key)
+            self._reads.everything = self._reads.by_position = True
+        return value
 
     def __contains__(self, key: Any) -> bool:
-        self.reads.keys.add(key)
+        self._reads.keys.add(key)
         return super().__contains__(key)
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -52,9 +73,15 @@ class _Watched(OrderedDict[Any, Any]):
 
     def __getattr__(self, name: str) -> Any:
         """A tokenizer's result reads by attribute too."""
-        if name == "reads" or name.startswith("__") or name not in self:
+        if name.startswith("__") or name in _Watched.__slots__:
             raise AttributeError(name)
-        return self[name]
+        if name in self:
+            return self[name]
+        if getattr(self._original, name) is None:  # an optional field
+            return None
+        self._reads.everything = True
+        self._reads.by_position |= name == "to_tuple"
+        return getattr(self._twin(), name)
 
     def __bool__(self) -> bool:
         return super().__len__() > 0
@@ -68,7 +95,7 @@ class _Watched(OrderedDict[Any, Any]):
 
 def _noting_everything(name: str) -> Any:
     def method(self: _Watched, *args: Any, **kwargs: Any) -> Any:
-        self.reads.everything = True
+        self._reads.everything = True
         return getattr(OrderedDict, name)(self, *args, **kwargs)
 
     return method
@@ -95,6 +122,11 @@ class Example:
         self._ordered: Collection[str] = ()
         self._shuffles: dict[str, Shuffle] = {}
         self._describe(prune=False)
+
+    def frozen(self) -> dict[str, Any]:
+        """The arguments that hold no tensor. The model gets the caller's own objects for those."""
+        given = self.arguments.given.items()
+        return {name: self._values[name] for name, x in given if isinstance(x, Frozen)}
 
     def walked(self) -> list[str]:
         """The names of the mappings whose order the model has seen."""
@@ -151,7 +183,8 @@ class Example:
             keys = [k for k in value if not self._prune or reads.everything or k in reads.keys]
             entries = self._parts({key: value[key] for key in keys}, path)
             absent = frozenset(reads.keys - set(value))
-            return Entries(name, entries, absent, reads.everything, name in self._ordered)
+            is_ordered = reads.by_position or name in self._ordered
+            return Entries(name, entries, absent, reads.everything, is_ordered)
         if attributes := _attributes(value):
             return Fields(name, self._parts(attributes, path))
         return Frozen(name, _as_it_is_now(value))
@@ -176,8 +209,7 @@ class Example:
             ]
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(argument, Entries):
-            watched = _Watched()
-            watched.reads = _Reads() if self._prune else self._reads[argument.name]
+            watched = _Watched(value, _Reads() if self._prune else self._reads[argument.name])
             for key, entry in argument.entries.items():
                 watched[key] = self._rebuild(entry, value[key], supply)
             for key in self._shuffles.get(argument.name, list)(list(argument.entries)):

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from fusion_backend.calling import results
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.errors import CaptureError
+from fusion_backend.formats import foreign_format
 from fusion_backend.frontend.convert import convert
 from fusion_backend.frontend.example import Example
 from fusion_backend.frontend.snapshot import Snapshot
@@ -28,6 +29,8 @@ _ABOUT_LAYOUT = re.compile(r"!= [01]$|\.stride\(\)|\.storage_offset\(\)")
 
 
 def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
+    if advice := foreign_format(path):
+        raise CaptureError(f"cannot read {os.fspath(path)!r} as a .pt2 file: {advice}")
     causes: list[object] = []
 
     # Torch logs the real cause with its traceback, and then fails to read an older format.

@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import re
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -13,6 +14,10 @@ from fusion_backend.calling.interface import Attributes
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend.aten.layers import training_error
 from fusion_backend.frontend.stand_in import StandIn
+
+_QUANTIZED = re.compile(
+    r"torch\.ao\.nn\.(intrinsic\.)?quantized\.(?!reference)|torchao|bitsandbytes"
+)
 
 
 def find_module(model: Any) -> nn.Module:
@@ -47,7 +52,7 @@ def _scope(function: Any) -> dict[str, Any]:
 def require_eval_mode(model: nn.Module) -> None:
     """Running such a model once would change it, so this cannot wait for the trace."""
     for path, module in model.named_modules():
-        if module.training and _acts_on_training(module):
+        if _acts_on_training(module) and module.training:
             raise training_error(f"{path or 'the model'} ({type(module).__name__})")
 
 
@@ -57,6 +62,18 @@ def require_unfused(model: nn.Module) -> None:
             raise CaptureError(
                 f"{path or 'the model'} is fused already, and cannot be traced: "
                 "capture the original module"
+            )
+
+
+def require_unquantized(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        weights = [*module._parameters.values(), *module._buffers.values()]
+        kinds = [type(module).__module__, *(type(x).__module__ for x in weights)]
+        is_stand_in = kinds[0].endswith("functional_modules")  # such as FloatFunctional
+        if not is_stand_in and any(map(_QUANTIZED.match, kinds)):
+            raise CaptureError(
+                f"{path or 'the model'} ({type(module).__name__}) is already quantized. Capture "
+                "the float model, and quantize it with precision='int8'"
             )
 
 

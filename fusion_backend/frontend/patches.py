@@ -5,7 +5,6 @@ Each patch holds only while the model is traced, and changes no answer.
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,36 +16,7 @@ from torch.overrides import TorchFunctionMode
 STAND_INS = "fusion_backend"  # the namespace of operators that stand for ATen's of the same name
 
 
-@contextlib.contextmanager
-def while_tracing(function: Any, model: nn.Module) -> Iterator[None]:
-    with _symbolic_len(function, model), _Respelling():
-        yield
-
-
-@contextlib.contextmanager
-def _symbolic_len(function: Any, model: nn.Module) -> Iterator[None]:
-    """Python's `len` can give nothing but an int, so the model's own files get another."""
-    functions = [function, *{inspect.getattr_static(type(m), "forward") for m in model.modules()}]
-    scopes = (getattr(inspect.unwrap(f), "__globals__", {}) for f in functions if callable(f))
-    patched = {
-        id(scope): scope
-        for scope in scopes
-        if "len" not in scope and not scope.get("__name__", "torch.").startswith("torch.")
-    }
-    for scope in patched.values():
-        scope["len"] = _len
-    try:
-        yield
-    finally:
-        for scope in patched.values():
-            del scope["len"]
-
-
-def _len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
-
-
-class _Respelling(TorchFunctionMode):
+class Respelling(TorchFunctionMode):
     def __init__(self) -> None:
         self._spellings = _spellings()
 
@@ -58,11 +28,18 @@ class _Respelling(TorchFunctionMode):
 def _spellings() -> dict[Any, Callable[..., Any]]:
     recurrent = ("lstm", "gru", "rnn_tanh", "rnn_relu")
     return {
+        vars(torch._C.TensorBase)["data"].__set__: _set_data,
         functional.dropout: _dropout,
         functional.max_pool1d: _max_pool1d,
         torch.max_pool1d: _max_pool1d,
         **{getattr(torch, name): _whole_recurrent_layer(name) for name in recurrent},
     }
+
+
+def _set_data(x: torch.Tensor, value: torch.Tensor) -> None:
+    if (x.shape, x.dtype) != (value.shape, value.dtype):
+        raise RuntimeError("an assignment to `.data` changes a tensor's shape or dtype")
+    x.detach().copy_(value)
 
 
 def _dropout(x: torch.Tensor, p: float, training: bool, inplace: bool) -> torch.Tensor:
@@ -108,8 +85,8 @@ def assignments_in_place(model: nn.Module) -> Iterator[list[Any]]:
     assigned = [
         (buffers, name, old, new.clone())
         for buffers, name, old in before
-        if old is not None and (new := buffers.get(name)) is not None and new is not old
-        if (new.shape, new.dtype) == (old.shape, old.dtype)
+        if old is not None and name in buffers and (new := buffers[name]) is not old
+        if new is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
     ]
     if assigned:
         outputs[:] = [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]

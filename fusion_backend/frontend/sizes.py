@@ -1,6 +1,5 @@
 """Export's symbolic sizes, and the guards on them, in our own form."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,25 +13,12 @@ from fusion_backend.calling.shapes import Range
 from fusion_backend.calling.tensors import dtype_name
 from fusion_backend.errors import CaptureError
 from fusion_backend.frontend.aten import Type
+from fusion_backend.frontend.guards import is_about_layout
 from fusion_backend.graph import Dim, Shape, dtypes
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _SPELLINGS = {"torch.sym_float": "float", "torch._sym_": "", "math.": ""}
-_STRIDE_HELPERS = re.compile(
-    r"/torch/.* in (\w*(contiguous|strides|view_helper_core)\w*|ge|should_swap)>"
-)
-_INSIDE_AN_OPERATOR = re.compile(r"/torch/(_ops\.py|_export/|_prims_common/|_refs/)")
-
-
-def _is_about_layout(guard: Any, asked_in: str) -> bool:
-    """Torch asks about sizes to work out strides too, and the answers are nothing to us."""
-    if _STRIDE_HELPERS.search(asked_in):
-        return True
-    # An operator may take a short cut where two sizes agree, but it computes the same.
-    if not isinstance(guard, sympy.Ne) or "/torch/" not in asked_in:
-        return False
-    return guard.rhs in (0, 1) or bool(_INSIDE_AN_OPERATOR.search(asked_in))
 
 
 def _floor_divide(total: Any, step: Any) -> Any:
@@ -127,6 +113,9 @@ class Sizes:
         for guard in self._environment.guards if self._environment else ():
             assert self._environment is not None
             expression = self._environment.replace(guard.expr)
-            is_about_layout = _is_about_layout(expression, str(guard.sloc.framework_loc))
-            if expression.free_symbols and self._is_known(expression) and not is_about_layout:
+            # A program that was exported before it reached us has all its guards.
+            asker = guard.sloc.framework_loc
+            if hasattr(asker, "name") and is_about_layout(expression, asker.filename, asker.name):
+                continue
+            if expression.free_symbols and self._is_known(expression):
                 yield self._dim(expression)

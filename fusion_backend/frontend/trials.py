@@ -10,6 +10,7 @@ from fusion_backend.calling.arguments import same_value
 from fusion_backend.errors import CaptureError, FusionError, InputError
 from fusion_backend.frontend.arrays import to_tensor
 from fusion_backend.frontend.evaluate import run_graph
+from fusion_backend.frontend.frames import where_raised
 from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.frontend.tracing import Trace, Tracer, describe_result, inference
 from fusion_backend.graph import Dim, dims
@@ -18,19 +19,23 @@ from fusion_backend.graph import Dim, dims
 class Mismatch(Exception):
     """The graph does not do what the model does."""
 
+    model_raised = False
+
 
 def first_answer(tracer: Tracer) -> Any:
     """What the model gives on the example. A second call must not depend on Python's state."""
     try:
-        answer = tracer.run(tracer.example.tensors)
+        answer = tracer.first_run()
         hidden = [name.replace("_buffers.", "") for name in tracer.assigned]
         second = tracer.run(tracer.example.tensors, calls=2) if hidden else None
     except FusionError:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise CaptureError(f"the model itself fails on the example: {cause}") from error
-    if hidden and not _agree(answer, second):
+        raise CaptureError(
+            f"the model itself fails on the example{where_raised(error)}: {cause}"
+        ) from error
+    if hidden and not agree(answer, second):
         raise CaptureError(
             f"the model sets {hidden[0]!r} as it runs, and its second answer differs from its "
             "first. A graph can keep such state only in a buffer whose shape stays the same"
@@ -38,7 +43,7 @@ def first_answer(tracer: Tracer) -> Any:
     return answer
 
 
-def _agree(first: Any, second: Any) -> bool:
+def agree(first: Any, second: Any) -> bool:
     structure, outputs = describe_result(first)
     try:
         return all(is_close(x.build(outputs), value) for x, value in _pair(structure, second))
@@ -139,7 +144,9 @@ def check_on(trace: Trace, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> T
             _run(trace, tensors, sizes)
         except Exception:
             return trace  # both fail, perhaps on the values: a call will say so
-        raise Mismatch(f"the model raises {type(error).__name__}") from error
+        mismatch = Mismatch(f"the model raises {type(error).__name__}")
+        mismatch.model_raised = True
+        raise mismatch from error
     return check(trace, tensors, expected)
 
 

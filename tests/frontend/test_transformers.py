@@ -14,6 +14,7 @@ from tests.helpers import randomise
 
 transformers = pytest.importorskip("transformers")
 
+Pooled = transformers.modeling_outputs.BaseModelOutputWithPooling
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat", "dog", "sits", "runs"]
 SENTENCES = ["a cat sits", "a dog", "runs", "a cat runs a dog sits"]
 
@@ -107,3 +108,40 @@ def test_stand_in_replaces_a_sentence_transformers_encoder(
     assert not list(model.parameters())
     np.testing.assert_allclose(model.encode(SENTENCES, batch_size=3), expected, atol=1e-5)
     assert_like_eager(model[0].model, bert, **tokenize(SENTENCES))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda given: given[0] * 2 + given[-1],
+        lambda given: given[:1][0] * 2,
+        lambda given: given.to_tuple()[1] * 2,
+        lambda given: given.pooler_output * 2 if given.attentions is None else 0,
+        lambda given: given["pooler_output"] * (2 if isinstance(given, Pooled) else 3),
+    ],
+)
+def test_model_output_as_an_argument(read):
+    def given(batch):
+        return Pooled(last_hidden_state=torch.randn(batch, 4), pooler_output=torch.randn(batch, 4))
+
+    fast = fb.optimize(read, given(2))
+    assert_like_eager(fast, read, given(3))
+
+
+def test_fields_that_are_read_by_position_must_keep_their_places():
+    fast = fb.optimize(lambda given: given[0] * 2, Pooled(pooler_output=torch.ones(2, 4)))
+    with pytest.raises(fb.InputError, match="has the key 'last_hidden_state'"):
+        fast(Pooled(last_hidden_state=torch.zeros(2, 4), pooler_output=torch.ones(2, 4)))
+
+
+def test_decoder_takes_its_encoders_output():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=20, **sizes))
+
+    def call(batch, length):
+        states = transformers.modeling_outputs.BaseModelOutput(torch.randn(batch, length + 2, 16))
+        ids = torch.randint(20, (batch, length))
+        return {"encoder_outputs": states, "decoder_input_ids": ids, "use_cache": False}
+
+    fast = fb.optimize(model.eval(), (), call(2, 4))
+    assert_like_eager(fast, model, **call(3, 7))

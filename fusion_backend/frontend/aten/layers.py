@@ -72,6 +72,11 @@ def _convolution(
     return emit(out, "conv", rank, x, weight, bias, before=before, after=after)
 
 
+@converts("_convolution")  # as `torch.jit.trace` spells it, with switches for cuDNN at the end
+def _traced_convolution(out: Type, *args: Any) -> Node:
+    return _convolution(out, *args[:9])
+
+
 @converts("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
 def _conv(out: Type, x: Node, weight: Node, bias: Node | None, *window: Any) -> Node:
     stride, padding, dilation, groups = window

@@ -104,11 +104,13 @@ def _channel_shuffle(out: Type, x: Node, groups: Size) -> Node:
 _Taps: TypeAlias = Callable[[Node], Sequence[tuple[int, Node]]]
 
 
-def _step(old: Size, new: Size, factor: float | None, align_corners: bool) -> Node:
+def _step(old: Size, new: Size, factor: float | None, align_corners: bool, cubic: bool) -> Node:
     """The distance between two pixels of the result, in pixels of the source."""
     if align_corners:
         return operand(size_from("({0} - 1) / max({1} - 1, 1)", old, new), "float32")
-    formula = f"1 if {{0}} == {{1}} else 1 / {factor!r}" if factor else "{0} / {1}"
+    formula = f"1 / {factor!r}" if factor else "{0} / {1}"
+    if factor and not cubic:  # the others copy a side that keeps its size, whatever the factor
+        formula = f"1 if {{0}} == {{1}} else {formula}"
     return operand(size_from(formula, old, new), "float32")
 
 
@@ -121,7 +123,8 @@ def _nearest(shift: float, out: Type, x: Node, size: Any, factors: Sequence[floa
     is_whole = all(float(factor).is_integer() for factor in factors or ())
     require(is_whole, "torch's own kernels differ on a factor that is not whole")
     for axis in range(2, len(x.shape)):
-        step = _step(x.shape[axis], out.shape[axis], factors[axis - 2] if factors else None, False)
+        factor = factors[axis - 2] if factors else None
+        step = _step(x.shape[axis], out.shape[axis], factor, align_corners=False, cubic=False)
         centres = combine("add", cast(count_to(out.shape[axis]), "float32"), shift)
         x = _clamped(x, axis, apply("mul", centres, step))
     return x
@@ -146,8 +149,8 @@ def _cubic_taps(fraction: Node) -> list[tuple[int, Node]]:
 def _blend(taps: _Taps, out: Type, x: Node, size: Any, align_corners: bool, factors: Any) -> Node:
     require(x.dtype == "float32", f"we do not interpolate in {x.dtype}")
     for axis in range(len(x.shape) - 1, 1, -1):
-        new = out.shape[axis]
-        step = _step(x.shape[axis], new, factors[axis - 2] if factors else None, align_corners)
+        new, factor = out.shape[axis], factors[axis - 2] if factors else None
+        step = _step(x.shape[axis], new, factor, align_corners, cubic=taps is _cubic_taps)
         half = 0 if align_corners else 0.5
         centres = combine("add", cast(count_to(new), "float32"), half)
         places = combine("sub", apply("mul", centres, step), half)
