@@ -103,6 +103,8 @@ def _show_graph(console: Console, title: str, symbol: fb.Symbol, full: bool) -> 
         console.print(str(symbol), soft_wrap=True)
         return
     table = make_table(column("", "right"), column("op"), column("result"), column("replaces"))
+    for whole in table.columns[:3]:  # only the list of what a node replaces is wrapped
+        whole.no_wrap = True
     if not any(node.subgraph for node in symbol.nodes):
         table.columns.pop()
     for line, count in Counter(map(_describe, symbol.nodes)).items():
