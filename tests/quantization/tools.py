@@ -37,9 +37,9 @@ class Case:
         fast, in_torch = sym.bind(), sym.bind(backend="NONE")
         for inputs in (self.draw(1), self.draw(37)):
             actual, expected = fast(*inputs), self.model(*inputs)
-        error = error_of(actual, expected)
-        assert 1e-5 < error < tolerance, error
-        assert error_of(actual, in_torch(*inputs)) < error / 3
+            error = error_of(actual, expected)
+            assert 1e-5 < error < tolerance, error
+            assert error_of(actual, in_torch(*inputs)) < error / 3
         with tempfile.TemporaryDirectory() as folder:
             fast.save(f"{folder}/model.fused")
             loaded = fb.load(f"{folder}/model.fused")
