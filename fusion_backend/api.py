@@ -5,8 +5,10 @@ from typing import Any
 
 from fusion_backend import config
 from fusion_backend.calling.interface import keep_outputs
+from fusion_backend.comparison import Comparison, Side, compare_sides
 from fusion_backend.model import FusedModel
 from fusion_backend.precision import Precision
+from fusion_backend.quantization.batches import Batch
 from fusion_backend.subgraph.backends import choose_backends
 from fusion_backend.symbol import Symbol
 
@@ -60,11 +62,15 @@ def optimize(
 
     `precision` is float32, bfloat16, float16 or int8, which is calibrated on the batches of
     `calib_data`. `exclude` has the names of nodes, or the paths or globs of modules, that keep
-    float32. The other arguments are those of `capture`.
+    float32. The other arguments are those of `capture`. A low precision is measured against
+    float32, on the example and on `calib_data`, and the report has its error.
     """
+    from fusion_backend.frontend.capture import with_example
+
     chosen = Precision(precision, exclude, calib_data)
     options["backend"] = backend
     choose_backends(config.resolve(options))  # a wrong name should not wait for the export
+    model, example = with_example(model, example_inputs, example_kwargs)
     symbol = capture(
         model,
         example_inputs,
@@ -73,4 +79,32 @@ def optimize(
         output_names=output_names,
         **options,
     )
-    return chosen.bind(symbol, options)
+    return chosen.bind(symbol, options, example)
+
+
+def compare(
+    reference: Any,
+    candidate: Any,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """List, for each node of `candidate`, the error that it adds and the error so far.
+
+    Either side is a module, which runs in torch, a Symbol or a FusedModel. Both must come from
+    one model, as values are paired by the names that capture gave them.
+    """
+    args = () if example_inputs is None else example_inputs
+    args, kwargs = args if type(args) is tuple else (args,), dict(example_kwargs or {})
+    # Nodes are numbered after the common ones are merged, so both sides must merge alike.
+    bound = [x._options for x in (reference, candidate) if isinstance(x, FusedModel)]
+    merges = bound[0].get("node_elimination") if bound else None
+
+    def side(model: Any) -> Side:
+        sym, options = (
+            (model.symbol, model._options) if isinstance(model, FusedModel) else (model, {})
+        )
+        if not isinstance(sym, Symbol):
+            sym = capture(model, args, kwargs, node_elimination=merges).get_backend_symbol("NONE")
+        return Side(sym, Batch.of("the example", sym._interface, args, kwargs).tensors, options)
+
+    return compare_sides(side(reference), side(candidate))

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from fusion_backend import config, native
-from fusion_backend.api import capture
-from fusion_backend.calling.tensors import is_torch, plain
+from fusion_backend.calling.tensors import is_torch
 from fusion_backend.errors import FusionError
-from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.graph import Array, Graph, Node, dtypes, int8
 from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.inline import inline
-from fusion_backend.model import FusedModel
+from fusion_backend.graph.ops import INT8_OPS
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
@@ -53,24 +55,8 @@ class Comparison:
         return f"{table}\nThe largest error is added by {self.worst.node}{where}."
 
 
-def compare(
-    reference: Any,
-    candidate: Any,
-    example_inputs: Any = None,
-    example_kwargs: Mapping[str, Any] | None = None,
-) -> Comparison:
-    """List, for each node of `candidate`, the error that it adds and the error so far.
-
-    Either side is a module, which runs in torch, a Symbol or a FusedModel. Both must come from
-    one model, as values are paired by the names that capture gave them.
-    """
-    args = () if example_inputs is None else example_inputs
-    call = (args if type(args) is tuple else (args,), dict(example_kwargs or {}))
-    # Nodes are numbered after the common ones are merged, so both sides must merge alike.
-    bound = [x._options for x in (reference, candidate) if isinstance(x, FusedModel)]
-    merges = bound[0].get("node_elimination") if bound else None
-    theirs, ours = _Side(reference, *call, merges), _Side(candidate, *call, merges)
-
+def compare_sides(theirs: "Side", ours: "Side") -> Comparison:
+    """Values are paired by the names that capture gave them."""
     unfused = inline(theirs.graph, lambda node: node.subgraph, rename=False)
     expected = {
         _identity(node): value
@@ -82,6 +68,7 @@ def compare(
         node: expected[_identity(node)]
         for node, value in actual.items()
         if _identity(node) in expected and expected[_identity(node)].shape == value.shape
+        if node.dtype not in int8.BYTES or expected[_identity(node)].dtype == value.dtype
     }
     listed = [
         x
@@ -91,36 +78,34 @@ def compare(
     if not listed:
         raise FusionError("the two sides have no float value in common: are they one model?")
 
-    alone = ours.values_given(listed, actual | paired)
+    def error(value: Any, node: Node) -> float:
+        return relative_error(value.double().numpy(), paired[node].double().numpy())
+
+    # A rounding counts for the node that reads it, so it is computed anew from what is given.
+    unrounded = {node: value for node, value in actual.items() if not _is_rounding(node)}
+    alone = ours.values_given(listed, unrounded | paired)
     return Comparison(
         [
             NodeError(
                 (origin := node.inputs[0] if node.op == "getitem" else node).name,
                 origin.module_path,
                 node.dtype,
-                _error(value, paired[node]),
-                _error(actual[node], paired[node]),
+                error(value, node),
+                error(actual[node], node),
             )
             for node, value in zip(listed, alone, strict=True)
         ]
     )
 
 
-class _Side:
-    def __init__(
-        self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], merges: bool | None
-    ) -> None:
+class Side:
+    """One form of a model, and the tensors of the call on which it is compared."""
+
+    def __init__(self, symbol: Symbol, tensors: Sequence[Any], options: Mapping[str, Any]) -> None:
         from fusion_backend.frontend.arrays import to_tensor
 
-        options = model._options if isinstance(model, FusedModel) else {}
-        symbol = model.symbol if isinstance(model, FusedModel) else model
-        if not isinstance(symbol, Symbol):
-            symbol = capture(model, args, kwargs, node_elimination=merges).get_backend_symbol(
-                "NONE"
-            )
-        interface, self.graph, self._is_native = symbol._interface, symbol._graph, symbol._is_native
-        given = zip(interface.limits.inputs, interface.arguments.read(args, kwargs), strict=True)
-        tensors = [plain(spec.name, x) for spec, x in given]
+        interface, self._is_native = symbol._interface, symbol._is_native
+        self.graph = inline(symbol._graph, _with_folded_quantize, rename=False)
         self._sizes, self._check_shapes = interface.limits.check(tensors), symbol._shape_check()
         held = zip(interface.state, self.graph.inputs[len(tensors) :], strict=True)
         state = [to_tensor(array, node.dtype) for array, node in held]
@@ -144,7 +129,7 @@ class _Side:
         def source(node: Node) -> Node:
             if node.is_constant:
                 return node
-            if node.op == "amp_cast" or node not in given:  # a cast counts for its reader
+            if node.op == "amp_cast" or node not in given:
                 return fed(node)
             if node not in stand_ins:
                 dtype = dtypes.name_of(given[node].dtype)
@@ -160,7 +145,8 @@ class _Side:
     def _run(self, graph: Graph, tensors: Sequence[Any]) -> list[Any]:
         program = Program(graph, Machine(self._options, self._check_shapes), native=self._is_native)
         try:
-            return program.run(tensors, self._sizes, as_torch=True)
+            with same_random_numbers():
+                return program.run(tensors, self._sizes, as_torch=True)
         except native.IdError as error:
             raise explain(error) from None
 
@@ -178,12 +164,33 @@ def _identity(node: Node) -> tuple[str, str]:
             return node.name, node.module_path
 
 
-def _error(ours: Any, theirs: Any) -> float:
+def _is_rounding(node: Node) -> bool:
+    return node.op == "amp_cast" or node.op in INT8_OPS or node.dtype in int8.BYTES
+
+
+def _with_folded_quantize(node: Node) -> Graph | None:
+    """Bytes have no partner in the reference, so the floats before them must be seen."""
+    is_folded = node.subgraph and any(x.op == "quantize" for x in node.subgraph.outputs)
+    return node.subgraph if is_folded else None
+
+
+def same_random_numbers() -> AbstractContextManager[None]:
+    """Every such block draws the same numbers, and the caller's later ones do not change."""
+    import torch
+
+    return cast(AbstractContextManager[None], torch.random.fork_rng(devices=[]))
+
+
+def relative_error(ours: Array, theirs: Array) -> float:
     """Infinite where one side has a NaN or an infinity that the other has not."""
-    ours, theirs = ours.double(), theirs.double()
-    differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
-    distance = float((ours - theirs)[differs].norm())
-    size = float(theirs[theirs.isfinite()].norm())
+    differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+    distance = _norm(ours[differs].astype(np.float64) - theirs[differs])
+    size = _norm(theirs[np.isfinite(theirs)])
     if not math.isfinite(distance) or (distance and not size):
         return math.inf
     return distance and distance / size
+
+
+def _norm(values: Array) -> float:
+    with np.errstate(over="ignore"):
+        return math.sqrt(np.square(values, dtype=np.float64).sum())

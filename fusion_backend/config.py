@@ -95,7 +95,8 @@ SETTINGS = (
         ("FUSION_STRICT",),
         _switch,
         False,
-        "Raise where a node would run in torch, oneDNN is missing or a precision is emulated.",
+        "Raise where a node would run in torch, oneDNN is missing, or a precision is emulated "
+        "or far off.",
     ),
     Setting(
         "tune",

@@ -99,6 +99,7 @@ class FusedModel:
             list(self._machine.notes),
             safe_accumulation=self._machine.options.safe_accumulation,
             trade_off=list(self._symbol._trade_off),
+            deviation=self._symbol._deviation,
         )
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """What was fused, what was not and why, and which kernels run."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -73,6 +74,23 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Deviation:
+    """What `optimize` measured: the norm of the difference from float32, over float32's norm."""
+
+    precision: str
+    error: float
+    data: str  # the example or calib_data, whichever is worse
+    is_large: bool
+    worst_layer: str | None  # looked for only where the error is large
+
+    def __str__(self) -> str:
+        size = f"an error of {self.error:.2%}" if self.error < math.inf else "NaN or inf"
+        text = f"{self.precision} gives {size} on {self.data}, against float32"
+        layer = f", and {self.worst_layer!r} adds the most" if self.worst_layer else ""
+        return f"{text}. That is far off{layer}" if self.is_large else text
+
+
+@dataclass(frozen=True)
 class Report:
     backends: list[str]
     fused: list[Fused]
@@ -82,17 +100,23 @@ class Report:
     notes: list[str] = field(default_factory=list)
     safe_accumulation: bool = False
     trade_off: list[Trial] = field(default_factory=list)
+    deviation: Deviation | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report in types that JSON has."""
         fused = [{**asdict(entry), "replaced": list(entry.replaced)} for entry in self.fused]
         trials = [{**asdict(x), "float32_nodes": list(x.float32_nodes)} for x in self.trade_off]
-        return {**asdict(self), "fused": fused, "trade_off": trials}
+        found = {**asdict(self), "fused": fused, "trade_off": trials}
+        if self.deviation and self.deviation.error == math.inf:
+            found["deviation"]["error"] = None
+        return found
 
     def __str__(self) -> str:
         lines = [f"Backend: {', '.join(self.backends) or 'none yet'}"]
         if self.safe_accumulation:
             lines.append("Safe accumulation: on")
+        if self.deviation:
+            lines.append(f"Precision: {self.deviation}")
         sections: dict[str, Sequence[object]] = {
             "Fused": self.fused,
             "Declined": self.declined,

@@ -10,7 +10,7 @@ from fusion_backend.calling.interface import Interface
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.model import FusedModel
-from fusion_backend.report import Declined, Report, Trial, fused_nodes
+from fusion_backend.report import Declined, Deviation, Report, Trial, fused_nodes
 from fusion_backend.runtime.program import list_torch_ops
 from fusion_backend.subgraph.backends import roll_back, run_backends, warn_of_unknown_patterns
 from fusion_backend.subgraph.registry import NONE
@@ -26,6 +26,7 @@ class Symbol:
     _declined: tuple[Declined, ...] = ()
     _safe_accumulation: bool | None = None  # None until an argument or a variable gives it
     _trade_off: tuple[Trial, ...] = ()
+    _deviation: Deviation | None = None
     _checksum: str = ""  # of the file that it came from, whose shapes are then not taken on trust
 
     @property
@@ -72,6 +73,7 @@ class Symbol:
             torch_ops,
             safe_accumulation=safe,
             trade_off=list(self._trade_off),
+            deviation=self._deviation,
         )
 
     def _keeping(self, options: Mapping[str, Any]) -> Self:

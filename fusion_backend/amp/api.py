@@ -2,17 +2,19 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fusion_backend.amp.conversion import Conversion
-from fusion_backend.amp.exemptions import excluded_names, id_carriers
+from fusion_backend.amp.exemptions import excluded_names, sensitive_nodes
 from fusion_backend.amp.lists import low_dtype
 from fusion_backend.amp.policy import Policy, Rule, string_list
 from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.graph import every_node
+from fusion_backend.graph.ops import LAYERS
+from fusion_backend.report import Declined
 from fusion_backend.subgraph.registry import known_ops
 from fusion_backend.symbol import Symbol
 
@@ -51,7 +53,8 @@ def convert_symbol(
     excluded = string_list(
         "excluded_sym_names", () if excluded_sym_names is None else excluded_sym_names
     )
-    exempt = excluded_names(graph, excluded) | id_carriers(graph)
+    sensitive = sensitive_nodes(graph)
+    exempt = excluded_names(graph, excluded) | sensitive.keys()
 
     results = [node.dtype for node in graph.outputs]
     conversion = Conversion(dtype, policy, exempt)
@@ -60,7 +63,23 @@ def convert_symbol(
         inputs, stored = _cast_offline(graph, conversion.wanted, parameters, dtype)
         converted = Conversion(dtype, policy, exempt, stored).run(graph, inputs, results)
         interface = _taking(interface, inputs)
-    return dataclasses.replace(sym, _graph=_name_casts(converted), _interface=interface)
+    declined = (*sym._declined, *_sensitive_layers(graph, sensitive, dtype))
+    return dataclasses.replace(
+        sym,
+        _graph=_name_casts(converted),
+        _interface=interface,
+        _declined=declined,
+        _deviation=None,
+    )
+
+
+def _sensitive_layers(graph: Graph, reasons: Mapping[str, str], dtype: str) -> Iterator[Declined]:
+    """For the report, which lists them under the dtype that they do not get."""
+    for node in graph.nodes:
+        inside = list(every_node(node.subgraph, bodies=False)) if node.subgraph else [node]
+        found = [reasons[x.name] for x in inside if x.name in reasons]
+        if found and any(x.op in LAYERS and x.dtype == "float32" for x in inside):
+            yield Declined(node.name, dtype, found[0])
 
 
 def _cast_offline(

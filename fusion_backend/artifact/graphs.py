@@ -35,6 +35,7 @@ def encode_graph(graph: Graph, weights: WeightWriter) -> Json:
             "module": node.module_path,
             "inputs": references(node.inputs),
             **_encode_meaning(node, weights),
+            **({"autocast_off": True} if node._autocast_off else {}),
         }
         for node in graph.nodes
     ]
@@ -109,7 +110,8 @@ class GraphReader:
         else:
             attrs = {key: values.decode(x) for key, x in given.items()}
         dtype, shape = decode_dtype(entry), values.decode_shape(entry)
-        return Node(op, inputs, attrs, dtype, shape, name, part(entry, "module", str), fusion)
+        module, is_off = part(entry, "module", str), entry.get("autocast_off") is True
+        return Node(op, inputs, attrs, dtype, shape, name, module, fusion, _autocast_off=is_off)
 
     def _fusion(self, entry: Json, name: str, op: str, depth: int) -> Fusion:
         pattern = part(entry, "pattern", str)

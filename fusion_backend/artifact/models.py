@@ -21,7 +21,7 @@ from fusion_backend.graph.consistency import Inconsistent, ShapeCheck, check_str
 from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.ops import INT8_OPS
 from fusion_backend.model import FusedModel
-from fusion_backend.report import Declined, Trial
+from fusion_backend.report import Declined, Deviation, Trial
 from fusion_backend.subgraph.backends import choose_backends
 from fusion_backend.subgraph.registry import NONE
 from fusion_backend.symbol import Symbol
@@ -79,6 +79,8 @@ def save(model: FusedModel, path: StrPath) -> None:
                 {name: encode(x) for name, x in vars(trial).items()} for trial in symbol._trade_off
             ],
         }
+        if symbol._deviation:
+            document["deviation"] = {name: encode(x) for name, x in vars(symbol._deviation).items()}
         text = json.dumps(document, separators=(",", ":"), allow_nan=False)
         container.write(path, {"precision": _precision(graph), "model": text}, weights.tensors)
 
@@ -172,8 +174,16 @@ def _decode(contents: Contents) -> Symbol:
         (*declined, *reader.declined),
         None if safe is None else typed(safe, bool, "'safe_accumulation'"),
         tuple(map(_decode_trial, part(document, "trade_off", list))),
+        _decode_deviation(document["deviation"]) if "deviation" in document else None,
         _checksum=contents.metadata["sha256"],
     )
+
+
+def _decode_deviation(entry: Json) -> Deviation:
+    precision, data = part(entry, "precision", str), part(entry, "data", str)
+    layer = None if entry["worst_layer"] is None else part(entry, "worst_layer", str)
+    error, is_large = float(decode(entry["error"])), part(entry, "is_large", bool)
+    return Deviation(precision, error, data, is_large, layer)
 
 
 def _decode_trial(entry: Json) -> Trial:

@@ -47,7 +47,7 @@ class Source:
 
         if self.is_exported and self.args is None:
             return None
-        tensors = symbol._interface.arguments.read(*self._call)
+        tensors = symbol._interface.arguments.read(*self.call)
         return [
             to_array(x).view(dtypes.numbers(dtype_name(x))) if is_torch(x) else x for x in tensors
         ]
@@ -55,17 +55,15 @@ class Source:
     def call_on(self, symbol: fb.Symbol, tensors: Sequence[Any]) -> Callable[[], Any]:
         """The example's call with other tensors. The model may need its arguments' own classes."""
         places = defaultdict(list)
-        for index, tensor in enumerate(symbol._interface.arguments.read(*self._call)):
+        for index, tensor in enumerate(symbol._interface.arguments.read(*self.call)):
             places[id(tensor)].append(index)
         turns = {key: itertools.cycle(indices) for key, indices in places.items()}
-        form = describe(
-            self._call, lambda x: Output(next(turns[id(x)])) if id(x) in turns else None
-        )
+        form = describe(self.call, lambda x: Output(next(turns[id(x)])) if id(x) in turns else None)
         args, kwargs = form.build(tensors)
         return partial(self.model, *args, **kwargs)
 
     @property
-    def _call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args = self.args if type(self.args) is tuple else () if self.args is None else (self.args,)
         return args, dict(self.kwargs)
 

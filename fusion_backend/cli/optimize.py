@@ -63,7 +63,7 @@ def optimize(
     symbol, source = capture(model, options, output_names or None)
     batches = read_batches(symbol._interface, calib_files) if calib_files else None
     with progress("Fusing and calibrating" if batches else "Fusing"):
-        fast = Precision(precision, exclude or (), batches).bind(symbol, options)
+        fast = Precision(precision, exclude or (), batches).bind(symbol, options, source.call)
     with progress(f"Writing {output}"):
         fast.save(output)
 
@@ -81,4 +81,6 @@ def optimize(
         f"\nNodes: {len(symbol.nodes)} -> {len(fast.symbol.nodes)}, "
         f"{len(report.fused)} fused, {len(report.torch_ops)} in torch"
     )
+    if report.deviation:
+        print(f"Precision: {report.deviation}")
     print(f"Saved {filesize.decimal(size)} in {summary.precision}")

@@ -73,7 +73,7 @@ class CompiledGraph:
             if not all(map(same_value, floats, frozen)):
                 continue
             try:
-                return template.model_for(weights)(*data)
+                return template.model_for(weights, data)(*data)
             except IdOutOfRangeError:
                 raise
             except InputError as error:

@@ -55,15 +55,15 @@ class Template:
             return False
         return True
 
-    def model_for(self, weights: Sequence[torch.Tensor]) -> FusedModel:
-        """The fused model of these very tensors, as they are now."""
+    def model_for(self, weights: Sequence[torch.Tensor], data: Sequence[Any]) -> FusedModel:
+        """The fused model of these very weights, as they are now. A new one is tried on `data`."""
         key, stamp = tuple(map(id, weights)), self._stamp(weights)
         binding = self._bindings.get(key)
         if binding and binding.model and binding.stamp == stamp:
             binding.was_reused = True
             return binding.model
         with self._lock():
-            return self._rebind(key, stamp, weights)
+            return self._rebind(key, stamp, weights, data)
 
     def _stamp(self, weights: Sequence[torch.Tensor]) -> list[Any]:
         """Something that is cheap to read, and differs once a weight has changed."""
@@ -75,7 +75,11 @@ class Template:
         return [versions, [x.data_ptr() for x in weights], contents]
 
     def _rebind(
-        self, key: tuple[int, ...], stamp: list[Any], weights: Sequence[torch.Tensor]
+        self,
+        key: tuple[int, ...],
+        stamp: list[Any],
+        weights: Sequence[torch.Tensor],
+        data: Sequence[Any],
     ) -> FusedModel:
         """Binding costs many calls' time, so weights that keep changing must first repeat."""
         binding = self._bindings.get(key)
@@ -87,7 +91,7 @@ class Template:
             binding = self._bindings[key] = _Binding(stamp, watchers, None)
         is_worthwhile = self._wasted < _MAX_WASTED or config.resolve(self._options).strict
         require(is_worthwhile, "its weights change from call to call")
-        binding.model = binding.model or self._bind(weights)
+        binding.model = binding.model or self._bind(weights, data)
         return binding.model
 
     def _retire(self, key: tuple[int, ...]) -> None:
@@ -95,15 +99,19 @@ class Template:
             self._wasted = 0 if binding.was_reused else self._wasted + 1
             binding.model = None
 
-    def _bind(self, weights: Sequence[torch.Tensor]) -> FusedModel:
+    def _bind(self, weights: Sequence[torch.Tensor], example: Sequence[Any]) -> FusedModel:
         options, snapshot = config.resolve(self._options), Snapshot()
         data = self._graph.inputs[: len(self._interface.limits.inputs)]
         constants = [snapshot.constant(*pair) for pair in zip(weights, self._names, strict=True)]
         graph = Graph(data, self._graph.replay([*data, *constants], _in_its_module))
         graph = simplified(graph, options)
-        model = self._precision.bind(Symbol(graph, self._interface), self._options)
+        symbol = Symbol(graph, self._interface)
+        model = self._precision.bind(symbol, self._options, (tuple(example), {}))
         log_decision(f"torch.compile bound {model!r}", options.verbose)
-        for entry in model.report().torch_ops:
+        report = model.report()
+        if report.deviation:
+            log_decision(str(report.deviation), options.verbose)
+        for entry in report.torch_ops:
             log_decision(f"in torch {entry}", options.verbose)
         return model
 

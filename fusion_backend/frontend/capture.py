@@ -48,6 +48,16 @@ def capture(
     return simplified(trace.graph, options), trace.interface
 
 
+def with_example(model: Any, example_inputs: Any, example_kwargs: Any) -> tuple[Any, Any]:
+    """The model, read if it is a file, and its example call. A program may bring its own."""
+    if isinstance(model, str | os.PathLike):
+        with _exporting():
+            model = load_program(model)
+    if isinstance(model, ExportedProgram) and example_inputs is None and not example_kwargs:
+        return model, model.example_inputs
+    return model, (_as_tuple(example_inputs), example_kwargs or {})
+
+
 def simplified(graph: Graph, options: Options) -> Graph:
     def evaluator(node: Node) -> Array | list[Array] | None:
         return evaluate_constant(widened(node) if options.safe_accumulation else node)

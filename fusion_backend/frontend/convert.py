@@ -67,7 +67,7 @@ class _Converter:
     ) -> None:
         self._program, self._snapshot, self._prefix = program, snapshot, prefix
         self._values: dict[fx.Node, Any] = {}
-        self._paths: dict[Node, str] = {}
+        self._stamps: dict[Node, dict[str, Any]] = {}
         self._effects: list[Node] = []
         self._asserted: list[Dim] = []
         self._squeezed: list[Dim] = []
@@ -111,7 +111,7 @@ class _Converter:
         graph = Graph(self._inputs.values(), [*outputs, *changed.values(), *self._effects])
         limits = Limits(self._specs, self._sizes.ranges, self._conditions(graph))
         stamped = graph.rewrite(
-            lambda node, inputs: node.replace(inputs=inputs, module_path=self._paths.get(node, ""))
+            lambda node, inputs: node.replace(inputs=inputs, **self._stamps.get(node, {}))
         )
         squeezed = tuple(dict.fromkeys(self._squeezed))
         return Converted(stamped, limits, updates, state, squeezed, tuple(probed))
@@ -204,13 +204,14 @@ class _Converter:
         self._values[table] = constant(to_array(rows), weight.dtype, weight.name)
 
     def _stamp(self, value: Any, origin: fx.Node) -> None:
-        """Give the nodes that `origin` became the path of the module that it ran in."""
+        """Give the nodes that `origin` became the module and the autocast mode that it ran in."""
         path, _ = next(reversed(origin.meta.get("nn_module_stack", {}).values()), ("", None))
         path = f"{path}.".removeprefix(self._prefix).removesuffix(".")
+        stamp = {"module_path": path, "_autocast_off": mutation.is_autocast_off(origin)}
         pending = nodes_in(value)
         while pending:
-            if (node := pending.pop()) not in self._paths:
-                self._paths[node] = path
+            if (node := pending.pop()) not in self._stamps:
+                self._stamps[node] = stamp
                 pending += node.inputs
 
 

@@ -1,22 +1,24 @@
-"""In-place ops.
+"""In-place ops, and the blocks that run under a mode such as `autocast`.
 
 Functionalising a program takes seconds. Most in-place ops change a value that nothing else sees,
 and are simply read as their functional twins.
 """
 
+import contextlib
 import operator
 import warnings
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.traceback import annotate
 
 RENORM = torch.ops.aten.embedding_renorm_.default
-_MODE_BLOCKS = (
-    torch.ops.higher_order.wrap_with_set_grad_enabled,
-    torch.ops.higher_order.wrap_with_autocast,
-)
+_AUTOCAST_BLOCK = torch.ops.higher_order.wrap_with_autocast
+_MODE_BLOCKS = (torch.ops.higher_order.wrap_with_set_grad_enabled, _AUTOCAST_BLOCK)
+_AUTOCAST_OFF = "fusion_backend.autocast_off"
 
 
 def mutates(target: Any) -> bool:
@@ -43,9 +45,35 @@ def functionalised(program: ExportedProgram) -> ExportedProgram:
     """`program`, with no change left that is seen other than through an op's result."""
     if not _needs_functionalising(program.graph):
         return program
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _annotating_autocast_off(program.graph_module):
         warnings.simplefilter("ignore")
         return cast(ExportedProgram, program.run_decompositions({}))
+
+
+def is_autocast_off(node: fx.Node) -> bool:
+    """Whether a node of a functionalised program came from a block that turns autocast off."""
+    return _AUTOCAST_OFF in node.meta.get("custom", {})
+
+
+@contextlib.contextmanager
+def _annotating_autocast_off(root: fx.GraphModule) -> Iterator[None]:
+    """Functionalising drops the metadata inside a block, but keeps what is annotated as it runs.
+
+    Only the CPU's blocks count: with no GPU, torch records even `autocast("cuda")` as turned off.
+    """
+    blocks = set()
+    for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=_AUTOCAST_BLOCK):
+            device, _dtype, is_enabled, _caches, block, *_ = node.args
+            if device == "cpu" and not is_enabled:
+                blocks.add(module.get_submodule(block.target))
+    for block in blocks:
+        block.forward = annotate({_AUTOCAST_OFF: True})(block.forward)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
 
 
 def _needs_functionalising(graph: fx.Graph) -> bool:

@@ -54,6 +54,7 @@ class Node:
     module_path: str = ""
     _fusion: Fusion | None = None
     _data: Array | Callable[[], Array] | None = None
+    _autocast_off: bool = False  # the model computed it in a block that turns autocast off
     # A node is made after its inputs, so the order of making is an order to compute in.
     _serial: int = field(init=False, default_factory=_serials.__next__)
 

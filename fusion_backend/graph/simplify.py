@@ -34,7 +34,8 @@ def merge_common_nodes(graph: Graph) -> Graph:
         if node.attrs.get("impure"):
             return None
         # repr tells 1 from 1.0 and 0.0 from -0.0, which == does not.
-        key = (node.op, tuple(map(_identity, inputs)), repr(node.attrs), node.dtype, node.shape)
+        meaning = node.op, repr(node.attrs), node.dtype, node.shape, node._autocast_off
+        key = (*meaning, *map(_identity, inputs))
         if key not in seen:
             seen[key] = node.replace(inputs=inputs)
         return seen[key]

@@ -73,7 +73,7 @@ def tune_accuracy(
         raise OptionError(f"{name!r} is no keyword of quantize_symbol. {suggest(name, known)}")
     if "quantized_dtype" in settings:
         settings["quantized_dtype"] = dtypes.name_of(settings["quantized_dtype"])
-    quantizer = suited_quantizer(_fused(sym), calib_data, {}, settings, keeps_batches=True)
+    quantizer = suited_quantizer(_fused(sym), calib_data, {}, settings)
     return Search(quantizer, evaluate, max_loss).run()
 
 

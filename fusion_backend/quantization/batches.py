@@ -21,6 +21,17 @@ class Batch:
     tensors: list[Any]
     sizes: dict[str, int]
 
+    @classmethod
+    def of(cls, name: str, interface: Interface, args: Any, kwargs: Any) -> "Batch":
+        given = zip(interface.limits.inputs, interface.arguments.read(args, kwargs), strict=True)
+        tensors = [plain(spec.name, x) for spec, x in given]
+        return cls(name, tensors, interface.limits.check(tensors))
+
+    def copy(self) -> "Batch":
+        """A stream may write each of its batches into one buffer."""
+        tensors = [x.clone() if is_torch(x) else x.copy() for x in self.tensors]
+        return Batch(self.name, tensors, self.sizes)
+
 
 class Batches:
     def __init__(self, data: Any, interface: Interface, settings: Settings) -> None:

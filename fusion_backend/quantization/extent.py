@@ -4,7 +4,7 @@ The cheap nodes are *movers*, which hand bytes on under the scale that they came
 average pools, which read bytes and compute floats.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.dims import dims_in
@@ -40,13 +40,23 @@ def _is_sum(node: Node) -> bool:
 
 
 class Extent:
-    """`sites` have calibrated scales. `kept` names the nodes that stay float32."""
+    """`sites` have calibrated scales. `kept` names the nodes that stay float32.
+
+    The bytes of the `uneven` values are for layers to multiply, and go nowhere else.
+    """
 
     def __init__(
-        self, graph: Graph, sites: Collection[Site], kept: Collection[str], *, is_full: bool
+        self,
+        graph: Graph,
+        sites: Collection[Site],
+        kept: Collection[str],
+        uneven: Set[Node],
+        *,
+        is_full: bool,
     ) -> None:
         self._graph, self._sites = graph, {site.node: site for site in sites}
         cheap = {x for x in graph.nodes if x.name not in kept and _is_cheap(x)}
+        cheap = {x for x in cheap if uneven.isdisjoint(x.inputs)}
 
         fed = set(self._sites)  # the values that come from int8 layers alone
         for node in graph.nodes:
@@ -71,10 +81,13 @@ class Extent:
 
         self.cheap = {node: None for node in graph.nodes if node in cheap and is_int8(node)}
         self.movers = dict.fromkeys(filter(_is_mover, self.cheap))
+        # The concats that are int8 though not only layers read them, as `full` allows.
+        joins = (x for x in self.movers if len(x.inputs) > 1)
+        self.loose_joins = [x for x in joins if x not in taken or x not in leading]
         coded = [*(site.source for site in sites), *(x for node in self.cheap for x in node.inputs)]
         self.coded = dict.fromkeys([*coded, *self.movers])
         # An addend is read as bytes where that spares its producer from writing floats too.
-        self._addends = fed if is_full else fed & taken & self.coded.keys()
+        self._addends = (fed if is_full else fed & taken & self.coded.keys()) - uneven
         self.coded.update({x: None for site in sites for x in site.addends if x in self._addends})
 
     def _multiplies(self, reader: Node, value: Node) -> bool:

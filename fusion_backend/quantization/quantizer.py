@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusion_backend import config
-from fusion_backend.amp.exemptions import excluded_names, id_carriers
+from fusion_backend.amp.exemptions import excluded_names, sensitive_nodes
 from fusion_backend.decline import Decline, require
 from fusion_backend.errors import FusionError, OptionError, suggest
 from fusion_backend.graph import Array, Node, int8
@@ -23,8 +24,9 @@ from fusion_backend.quantization.extent import Extent
 from fusion_backend.quantization.rewriting import Int8Layer, Rewriter
 from fusion_backend.quantization.settings import Settings
 from fusion_backend.quantization.sites import Site, layers_of, parts_of, site_of
-from fusion_backend.quantization.smoothing import choose_factors
+from fusion_backend.quantization.smoothing import choose_factors, layer_noise
 from fusion_backend.quantization.statistics import Statistics
+from fusion_backend.quantization.unlike_ranges import uneven_values
 from fusion_backend.report import Declined
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.subgraph.registry import known_ops
@@ -76,15 +78,17 @@ class Quantizer:
         options = {**options, "tune": False, "strict": False, "fold_budget_mb": 0}
         self.machine = Machine(config.resolve(options), sym._shape_check())
         self.batches: list[Batch] = []
+        self._uneven: set[Node] = set()
         self._whole = self._extent(self.sites.values(), self._kept)
         self._readers: dict[Node, list[Site]] = {}
         for site in self.sites.values():
             self._readers.setdefault(site.source, []).append(site)
-        groups = [[x] for x in self._readers] if settings.is_dynamic else [*self._whole.groups()]
-        watched = {} if calib_data is None else self._observe(calib_data, groups, keeps_batches)
-        self._codes = {x: code for g in groups for code in [self._code(g, watched)] for x in g}
+        watched = {} if calib_data is None else self._observe(calib_data, keeps_batches)
+        self._codes = self._choose_codes(watched)
+        if settings.finds_ranges:
+            self._part_unlike_ranges(watched)
         self._layers = {x.node: self._layer(x, watched.get(x.source)) for x in self.sites.values()}
-        if isinstance(settings.calib_mode, str) and not settings.is_dynamic:
+        if settings.finds_ranges:
             self._drop_sites_with_no_range(watched)
 
     def symbol(self, reasons: Mapping[str, str] | None = None) -> Symbol:
@@ -97,7 +101,9 @@ class Quantizer:
         graph = Rewriter(extent, self._codes, layers, tables).rewrite(self._graph)
         returned = (Declined(name, _PATTERN, reason) for name, reason in reasons.items())
         declined = (*self.float_symbol._declined, *self._declined, *returned)
-        return dataclasses.replace(self.float_symbol, _graph=graph, _declined=declined)
+        return dataclasses.replace(
+            self.float_symbol, _graph=graph, _declined=declined, _deviation=None
+        )
 
     def _exclusions(self) -> dict[str, str]:
         graph, ops = self._graph, set(self._settings.excluded_op_names or ())
@@ -105,13 +111,13 @@ class Quantizer:
         for op in sorted(ops - known):
             raise OptionError(f"excluded_op_names: {op!r} is no op. {suggest(op, known)}")
         names = excluded_names(graph, self._settings.excluded_sym_names or ())
-        ids, found = id_carriers(graph), {}
+        sensitive, found = sensitive_nodes(graph), {}
         for node in graph.nodes:
             inside = [node, *(every_node(node.subgraph, bodies=False) if node.subgraph else ())]
             if any(x.name in names or x.op in ops for x in inside):
                 found[node.name] = "it is excluded"
-            elif any(x.name in ids for x in _readers_of_tables(inside) or inside):
-                found[node.name] = "its results become ids"
+            elif kept := [x for x in _readers_of_tables(inside) or inside if x.name in sensitive]:
+                found[node.name] = sensitive[kept[0].name]
         return found
 
     def _try_site(self, node: Node) -> Site | None:
@@ -132,16 +138,51 @@ class Quantizer:
                 self._declined.append(Declined(name, _PATTERN, reason))
                 del self.sites[name]
 
+    def _part_unlike_ranges(self, watched: Mapping[Node, Statistics]) -> None:
+        before, excess_noise = self._whole, functools.partial(self._excess_noise, watched)
+        self._uneven = uneven_values(before, watched, self._codes, self._readers, excess_noise)
+        if not self._uneven:
+            return
+        self._whole = self._extent(self.sites.values(), self._kept)
+        self._codes = self._choose_codes(watched)
+        reason = "the ranges of its branches or channels are too unlike for one scale"
+        parted = (x for x in before.cheap if x not in self._whole.cheap and x.kind != "view")
+        self._declined += (Declined(x.name, _PATTERN, reason) for x in parted)
+
+    def _excess_noise(
+        self, watched: Mapping[Node, Statistics], source: Node, code: codes.Code | None
+    ) -> float:
+        statistics, matrices = watched[source], [x.weight.value for x in self._readers[source]]
+        if statistics.axis is None:
+            return 1.0
+
+        def noise(code: codes.Code) -> float:
+            factors = np.ones(len(statistics.low)) if code.factors is None else code.factors.ravel()
+            rounding = code.noise(statistics.sample * factors.astype("float32"))
+            return layer_noise(statistics, matrices, factors, rounding)
+
+        best = self._code([source], watched)
+        code = code or codes.calibrated({source: statistics}, self._settings)
+        return noise(code) / (noise(best) or math.inf)
+
     def _extent(self, sites: Collection[Site], kept: Collection[str]) -> Extent:
         static = () if self._settings.is_dynamic else sites
-        return Extent(self._graph, static, kept, is_full=self._settings.quantize_mode == "full")
+        is_full = self._settings.quantize_mode == "full"
+        return Extent(self._graph, static, kept, self._uneven, is_full=is_full)
 
-    def _observe(
-        self, data: Any, groups: Collection[list[Node]], keeps_batches: bool
-    ) -> dict[Node, Statistics]:
+    def _groups(self) -> Iterable[list[Node]]:
+        return ([x] for x in self._readers) if self._settings.is_dynamic else self._whole.groups()
+
+    def _needs_range(self, value: Node) -> bool:
+        return value in self._readers or not self._whole.is_only_moved(value)
+
+    def _observe(self, data: Any, keeps_batches: bool) -> dict[Node, Statistics]:
         watched: dict[Node, Statistics] = {}
-        for value in itertools.chain(*groups):
-            if value in self._readers or not self._whole.is_only_moved(value):
+        # The data is read once, so what unlike ranges may call for is watched too.
+        branches = (x for join in self._whole.loose_joins for x in join.inputs)
+        in_case = {*self._whole.movers, *branches} if self._settings.finds_ranges else ()
+        for value in itertools.chain(*self._groups()):
+            if self._needs_range(value) or value in in_case:
                 # The weight has the count, where the value's own may be a formula of free sizes.
                 wanted = {(x.axis, x.weight.shape[1]) for x in self._readers.get(value, ())}
                 axis, channels = wanted.pop() if len(wanted) == 1 else (None, 1)
@@ -150,7 +191,7 @@ class Quantizer:
 
         def remembered(batch: Batch) -> Batch:
             if keeps_batches and len(self.batches) < _KEPT_BATCHES:
-                self.batches.append(batch)
+                self.batches.append(batch.copy())
             return batch
 
         mode, interface = self._settings.calib_mode, self.float_symbol._interface
@@ -160,14 +201,17 @@ class Quantizer:
         observe(watched, results, None if isinstance(mode, str) else mode)
         return watched
 
+    def _choose_codes(self, watched: Mapping[Node, Statistics]) -> dict[Node, codes.Code]:
+        return {x: code for g in self._groups() for code in [self._code(g, watched)] for x in g}
+
     def _code(self, group: list[Node], watched: Mapping[Node, Statistics]) -> codes.Code:
-        values = {value: watched[value] for value in group if value in watched}
+        values = {x: watched[x] for x in group if x in watched and self._needs_range(x)}
         factors = self._factors(group, values) if len(values) == 1 else None
         return codes.calibrated(values, self._settings, factors)
 
     def _factors(self, group: list[Node], values: dict[Node, Statistics]) -> Array | None:
         ((value, statistics),) = values.items()
-        movers = [x for x in group if x in self._whole.movers]
+        movers = [x for x in group if x in self._whole.movers and x.inputs[0] in group]
         keeps_channels = not movers or (statistics.axis == 1 and all(x.op in POOLS for x in movers))
         is_ours = isinstance(self._settings.calib_mode, str)
         if statistics.axis is None or not keeps_channels or not is_ours:

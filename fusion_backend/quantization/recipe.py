@@ -23,7 +23,6 @@ def suited_quantizer(
     calib_data: Any,
     options: Mapping[str, Any],
     given: Mapping[str, Any],
-    keeps_batches: bool = False,
 ) -> Quantizer:
     """`given` has the caller's own settings."""
     ops = {part.op for node in sym.nodes for part in parts_of(node)}
@@ -43,7 +42,7 @@ def suited_quantizer(
         and min(map(_fixed, layer.inputs[1].shape)) <= _THIN
     }
     settings = Settings(**{"calib_mode": mode, **given})
-    return Quantizer(sym, calib_data, settings, options, reasons, keeps_batches)
+    return Quantizer(sym, calib_data, settings, options, reasons, keeps_batches=True)
 
 
 def _layers(node: Node) -> Sequence[Node]:

@@ -67,3 +67,8 @@ class Settings:
     def is_dynamic(self) -> bool:
         """Whether scales are found at run time, for each row."""
         return isinstance(self.calib_mode, str) and self.calib_mode == "none"
+
+    @property
+    def finds_ranges(self) -> bool:
+        """Whether calibration chooses the ranges, and not a collector or each call."""
+        return isinstance(self.calib_mode, str) and not self.is_dynamic

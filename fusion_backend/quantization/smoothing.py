@@ -53,6 +53,15 @@ def choose_factors(
     return best if least < _LEAST_GAIN * noise(np.ones_like(best)) else None
 
 
+def layer_noise(
+    statistics: Statistics, weights: Sequence[Array], factors: Array, rounding_noise: Array
+) -> float:
+    """The variance that rounding adds to the layers' results, as a share of their own."""
+    variance = statistics.sample.var(axis=0, dtype=np.float64)
+    readers = (_Reader(weight, variance) for weight in weights)
+    return float(sum(rounding_noise / factors**2 @ x.power + x.noise(factors) for x in readers))
+
+
 class _Reader:
     """A layer's weight. Noise is counted against the variance of the layer's results."""
 

@@ -46,7 +46,8 @@ def test_a_pt2_file_and_a_warning_where_its_batch_is_fixed(run, is_free):
 def test_precision_exclusions_outputs_and_options_reach_the_file(run, monkeypatch):
     monkeypatch.setenv("FUSION_SUBGRAPH_BACKEND", "NONE")
     flags = "--precision bfloat16 --exclude he* --output-name score --backend ONEDNN"
-    assert run("optimize", RANKER, "-o", "m.fused", *flags.split(), "--safe-accumulation")[0] == 0
+    code, out, _ = run("optimize", RANKER, "-o", "m.fused", *flags.split(), "--safe-accumulation")
+    assert (code, "Precision: bfloat16 gives an error of" in out) == (0, True)
     monkeypatch.delenv("FUSION_SUBGRAPH_BACKEND")
     fast = fb.load("m.fused")
     layers = {x.module_path: precision(x) for x in fast.symbol.nodes if "fully_connected" in x.op}

@@ -178,7 +178,7 @@ def test_optimize_moves_an_encoders_outliers_into_the_weights():
     parts[1].weight[:, :2] /= 100
     x, calibration = torch.randn(2, 8, 20, 64)
     smoothed = fb.optimize(model, x, precision="int8", calib_data=[calibration])
-    plain = fb.optimize(model, x, precision="int8")
+    plain = quantize_symbol(fb.capture(model, x), calib_mode="none").bind()
     assert error_of(smoothed(x), model(x)) < 0.04 < 0.15 < error_of(plain(x), model(x))
     assert "quantize" not in smoothed.symbol.op_counts()
     assert reasons_of(smoothed) == ["it is too small to gain from int8"]
