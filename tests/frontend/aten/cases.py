@@ -313,6 +313,9 @@ LAYERS = Group(
         "same padding": lambda x: F.conv2d(x, KERNELS[2], None, 1, "same", (2, 1), 2),
         "valid padding": lambda x: F.conv2d(x[:, :2], KERNELS[2], padding="valid"),
         "convolution": lambda x: aten.convolution(x, KERNELS[2], None, [1], [0], [2], True, [1], 1),
+        "traced convolution": lambda x: aten._convolution(
+            x, KERNELS[2], None, [1, 1], [0, 0], [1, 1], False, [0, 0], 2, False, False, True, True
+        ),
         "no batch axis": lambda x: (F.conv2d(x[-1, :2], KERNELS[2]), F.max_pool2d(x[-1], 2)),
         "dilated pool": lambda x: F.max_pool2d(x, (2, 3), 1, 1, 2),
         "pools that round up": lambda x: (
