@@ -5,6 +5,7 @@
 // block it keeps a running maximum, so that memory does not grow with the number of keys.
 #include "core/tasks.h"
 #include "kernels/strips.h"
+#include "kernels/summation.h"
 #include "kernels/vector_math.h"
 
 namespace fusion::FUSION_ISA {
@@ -90,14 +91,18 @@ class RunningSoftmax {
       for (Index key = 0; key < scores.keys; ++key) peak = larger(load(scores.row(key) + j), peak);
       const Vec shift = peak == -kInfinity ? Vec{} : peak;
       const Vec decay = exp_nonpositive(load(peaks_ + j) - shift);
-      Vec total = load(totals_ + j) * decay;
-      for (Index key = 0; key < scores.keys; ++key) {
-        const Vec weight = exp_nonpositive(load(scores.row(key) + j) - shift);
-        store(scores.row(key) + j, weight);
-        total += weight;
+      Vec total{};
+      for (Index first = 0; first < scores.keys; first += kLeaf) {
+        Vec part{};
+        for (Index key = first; key < std::min(first + kLeaf, scores.keys); ++key) {
+          const Vec weight = exp_nonpositive(load(scores.row(key) + j) - shift);
+          store(scores.row(key) + j, weight);
+          part += weight;
+        }
+        total += part;
       }
       store(peaks_ + j, peak);
-      store(totals_ + j, total);
+      store(totals_ + j, load(totals_ + j) * decay + total);
       scale_column(sums + j, rows, decay);
     }
   }

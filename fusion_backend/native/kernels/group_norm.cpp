@@ -76,8 +76,8 @@ class GroupNorm : public Step {
     const float* x = is_packed(source_) ? static_cast<float*>(from.data) : scratch;
     float* y = is_packed(out_) ? static_cast<float*>(to.data) : scratch;
     if (!is_packed(source_)) copy_tile(from, packed, group_, positions_, sizeof(float));
-    const float mean = mean_of(x, group_ * positions_);
-    const float scale = 1 / __builtin_sqrtf(mean_square(x, group_ * positions_, mean) + eps_);
+    const Moments moments = moments_of(x, group_ * positions_);
+    const float mean = moments.mean, scale = 1 / __builtin_sqrtf(moments.variance + eps_);
     for (Index channel = first; channel < first + group_; ++channel) {
       const float factor = scale * value_of(frame, weight_, channel, 1);
       const float shift = value_of(frame, bias_, channel, 0);
@@ -106,7 +106,7 @@ class GroupNorm : public Step {
         }
         return totals;
       };
-      const Totals totals = fold_halves(0, positions_, 32, leaf, [](Totals a, const Totals& b) {
+      const Totals totals = fold_halves(0, positions_, kLeaf, leaf, [](Totals a, const Totals& b) {
         return combine_each(a, b, [](Vec x, Vec y) { return x + y; });
       });
       for (int v = 0; v < vectors; ++v) {
@@ -121,13 +121,19 @@ class GroupNorm : public Step {
     const float* x = static_cast<float*>(from.data);
     const auto pool_groups = [&](float* values) {
       for (Index c = 0; c < channels; c += group_)
-        std::fill_n(values + c, group_, mean_of(values + c, group_));
+        std::fill_n(values + c, group_, mean_of(values + c, group_, values[c]));
     };
-    mean_deviations<false>(from, channels, x, means);
-    for (Index c = 0; c < channels; ++c) means[c] += x[c];
-    pool_groups(means);
+    const auto find_means = [&](const float* guesses) {
+      mean_deviations<false>(from, channels, guesses, shifts);
+      for (Index c = 0; c < channels; ++c) means[c] = guesses[c] + shifts[c];
+      pool_groups(means);
+    };
+    find_means(x);
     mean_deviations<true>(from, channels, means, factors);
     pool_groups(factors);
+    bool guessed_badly = false;
+    for (Index c = 0; c < channels; ++c) guessed_badly |= is_outlier(x[c], means[c], factors[c]);
+    if (guessed_badly) find_means(means);
     for (Index c = 0; c < channels; ++c) {
       factors[c] = value_of(frame, weight_, first + c, 1) / __builtin_sqrtf(factors[c] + eps_);
       shifts[c] = value_of(frame, bias_, first + c, 0);

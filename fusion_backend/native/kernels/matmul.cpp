@@ -23,10 +23,11 @@ class Matmul final : public Step {
         row_axis_(out.rank() - 2),
         column_axis_(out.rank() - 1),
         depth_(a.shape[column_axis_]),
+        pass_depth_(std::min(depth_, kPassDepth)),
         batch_(count_of(Dims(out.shape.begin(), out.shape.end() - 2))),
         blocks_(cached_row_blocks(out.shape[row_axis_], depth_)),
         strips_(column_strips(out.shape[column_axis_])) {
-    reserve_scratch(count_of({depth_ + blocks_.largest(), kStripColumns, sizeof(float)}));
+    reserve_scratch(count_of({pass_depth_ + blocks_.largest(), kStripColumns, sizeof(float)}));
   }
 
   void run(const Frame& frame) const override {
@@ -39,6 +40,9 @@ class Matmul final : public Step {
   }
 
  private:
+  // A longer sum is taken in passes, which rounds less and keeps the strip of `b` in the cache.
+  static constexpr Index kPassDepth = 2048;
+
   void run_task(const Frame& frame, Index matrix, Index block, Index strip, float* scratch) const {
     const Index row = blocks_.begin(block), column = strips_.begin(strip);
     const Index rows = blocks_.size(block), columns = strips_.size(strip);
@@ -55,24 +59,32 @@ class Matmul final : public Step {
 
     const bool reads_in_place =
         b_.is_dense(column_axis_) && columns % kLanes == 0 && rows <= 4 * kStripRows;
-    if (!reads_in_place) {
-      pack_strip(b, b_.strides[row_axis_], b_.strides[column_axis_], depth_, columns, scratch);
-    }
     const bool writes_in_place = out_.is_dense(column_axis_);
-    float* staged = scratch + depth_ * kStripColumns;
-    multiply({
-        .rows = rows,
-        .columns = columns,
-        .depth = depth_,
-        .a = a,
-        .a_row = a_.strides[row_axis_],
-        .a_step = a_.strides[column_axis_],
-        .b = reads_in_place ? b : scratch,
-        .b_step = reads_in_place ? b_.strides[row_axis_] : kStripColumns,
-        .c = writes_in_place ? out : staged,
-        .c_row = writes_in_place ? out_.strides[row_axis_] : kStripColumns,
-        .scale = scale_,
-    });
+    float* staged = scratch + pass_depth_ * kStripColumns;
+    float* c = writes_in_place ? out : staged;
+    const Index c_row = writes_in_place ? out_.strides[row_axis_] : kStripColumns;
+    const Index a_step = a_.strides[column_axis_], b_step = b_.strides[row_axis_];
+    for (Index first = 0; first == 0 || first < depth_; first += kPassDepth) {
+      const Index depth = std::min(kPassDepth, depth_ - first);
+      if (!reads_in_place) {
+        pack_strip(b + first * b_step, b_step, b_.strides[column_axis_], depth, columns, scratch);
+      }
+      multiply({
+          .rows = rows,
+          .columns = columns,
+          .depth = depth,
+          .a = a + first * a_step,
+          .a_row = a_.strides[row_axis_],
+          .a_step = a_step,
+          .b = reads_in_place ? b + first * b_step : scratch,
+          .b_step = reads_in_place ? b_step : kStripColumns,
+          .c = c,
+          .c_row = c_row,
+          .scale = scale_,
+          .addend = first > 0 ? c : nullptr,
+          .addend_row = c_row,
+      });
+    }
     if (!writes_in_place) {
       unpack_strip(staged, rows, columns, out, out_.strides[row_axis_], out_.strides[column_axis_]);
     }
@@ -81,7 +93,7 @@ class Matmul final : public Step {
   Operand a_, b_, out_;
   float scale_;
   int row_axis_, column_axis_;
-  Index depth_, batch_;
+  Index depth_, pass_depth_, batch_;
   Pieces blocks_;
   Pieces strips_;
 };

@@ -80,8 +80,9 @@ class Normalize : public Step {
       standardize_wide(x, buffer);
       x = buffer;
     } else {
-      mean = center_ ? mean_of(x, width_) : 0;
-      scale = 1 / __builtin_sqrtf(mean_square(x, width_, mean) + eps_);
+      const auto moments = center_ ? moments_of(x, width_) : Moments{0, mean_square(x, width_, 0)};
+      mean = moments.mean;
+      scale = 1 / __builtin_sqrtf(moments.variance + eps_);
     }
     for_each_vector(width_, [=](Index i, auto lanes) {
       Vec value = (lanes.load(x + i) - mean) * scale;

@@ -3,6 +3,7 @@
 #include "core/parallel.h"
 #include "kernels/kernels.h"
 #include "kernels/quantize.h"
+#include "kernels/summation.h"
 
 namespace fusion::FUSION_ISA {
 namespace {
@@ -16,6 +17,9 @@ void check_window(const PoolWindow& window, Index size) {
           "a window leaves the source");
 }
 
+// A window of more elements than this is summed pairwise.
+constexpr Index kLargeWindow = 2 * kLeaf;
+
 using Code = std::optional<Quantization>;
 
 ByteCode checked_code(const char* role, const Operand& operand, const Code& code) {
@@ -24,9 +28,13 @@ ByteCode checked_code(const char* role, const Operand& operand, const Code& code
   return {code.value_or(Quantization{}), operand.dtype};
 }
 
+enum class Fold { max, sum, pairwise_sum };
+
 // The source's elements are floats or bytes.
-template <bool kMax, class Element>
+template <Fold kFold, class Element>
 class Pool : public Step {
+  static constexpr bool kMax = kFold == Fold::max;
+
  public:
   Pool(const Operand& source, const Windows& windows, const Operand& out, int threads,
        const Code& source_code, const Code& out_code)
@@ -88,6 +96,7 @@ class Pool : public Step {
   struct Box {
     Span d, h, w;
 
+    Index count() const { return d.count * h.count * w.count; }
     template <class Visit>
     FUSION_INLINE void for_each(const Element* from, const Visit& visit) const {
       from += d.offset + h.offset + w.offset;
@@ -117,21 +126,61 @@ class Pool : public Step {
   FUSION_INLINE Vec read_one(const float* x) const { return splat(*x); }
   FUSION_INLINE Vec read_one(const uint8_t* x) const { return source_code_.decode_first(x, 1); }
 
+  // Combines leaf(part) over the parts of a box.
+  template <class Leaf>
+  FUSION_INLINE static auto fold(const Box& box, const Leaf& leaf) {
+    return kFold == Fold::pairwise_sum ? fold_halves(box, leaf) : leaf(box);
+  }
+
+  template <class Leaf>
+  __attribute__((noinline, flatten)) static auto fold_halves(Box box, const Leaf& leaf)
+      -> decltype(leaf(box)) {
+    if (box.count() <= kLeaf) return leaf(box);
+    Span& span = box.d.count > 1 ? box.d : box.h.count > 1 ? box.h : box.w;
+    const Index count = span.count;
+    span.count = count / 2;
+    const auto first = fold_halves(box, leaf);
+    span.offset += span.count * span.stride;
+    span.count = count - span.count;
+    return combine_each(first, fold_halves(box, leaf), combine);
+  }
+
   // In a vector too, since its maximum has no branch to mispredict.
   __attribute__((flatten)) void pool_one(const Box& box, const Element* from, float* to) const {
-    Vec total = splat(kStart);
-    box.for_each(from, [&](const Element* x) { total = combine(total, read_one(x)); });
-    *to = box.finish(total[0]);
+    if constexpr (kFold == Fold::pairwise_sum && std::is_same_v<Element, float>) {
+      if (box.w.stride == 1) return pool_lines(box, from, to);
+    }
+    const auto leaf = [=, this](const Box& part) {
+      Vec total = splat(kStart);
+      part.for_each(from, [&](const Element* x) { total = combine(total, read_one(x)); });
+      return std::array{total};
+    };
+    *to = box.finish(fold(box, leaf)[0][0]);
+  }
+
+  // Each dense line of the window is summed in vectors.
+  void pool_lines(Box box, const Element* from, float* to) const {
+    const Index length = std::exchange(box.w.count, 1);
+    const auto leaf = [=, this](const Box& part) {
+      Vec total{};
+      part.for_each(from, [&](const Element* x) {
+        total += sum_vectors(length, [&](Index i, auto lanes) { return read(x + i, lanes); });
+      });
+      return std::array{total};
+    };
+    *to = box.finish(fold_halves(box, leaf)[0][0]);
   }
 
   __attribute__((flatten)) void pool_channels(const Box& box, const Element* from, float* to,
                                               Index channels) const {
     for_each_strip<8>(0, channels, [&](Index channel, auto vectors, auto lanes) {
-      Vec totals[vectors.value];
-      for (Vec& total : totals) total = splat(kStart);
-      box.for_each(from + channel, [&](const Element* x) {
-        for (int v = 0; v < vectors; ++v)
-          totals[v] = combine(totals[v], read(x + v * kLanes, lanes));
+      const auto totals = fold(box, [=, this](const Box& part) {
+        std::array<Vec, vectors.value> sums;
+        for (Vec& sum : sums) sum = splat(kStart);
+        part.for_each(from + channel, [&](const Element* x) {
+          for (int v = 0; v < vectors; ++v) sums[v] = combine(sums[v], read(x + v * kLanes, lanes));
+        });
+        return sums;
       });
       for (int v = 0; v < vectors; ++v)
         lanes.store(to + channel + v * kLanes, box.finish(totals[v]));
@@ -143,10 +192,24 @@ class Pool : public Step {
   std::vector<Span> spans_[3];
 };
 
-template <bool kMax, class... Arguments>
-StepPtr make_pool(const Operand& source, const Arguments&... others) {
-  if (source.dtype == DType::float32) return std::make_unique<Pool<kMax, float>>(source, others...);
-  return std::make_unique<Pool<kMax, uint8_t>>(source, others...);
+template <Fold kFold>
+StepPtr make_pool(const Operand& source, const Windows& windows, const Operand& out, int threads,
+                  const Code& source_code, const Code& out_code) {
+  const auto make = [&]<class Element>(Element) -> StepPtr {
+    return std::make_unique<Pool<kFold, Element>>(source, windows, out, threads, source_code,
+                                                  out_code);
+  };
+  return source.dtype == DType::float32 ? make(float{}) : make(uint8_t{});
+}
+
+bool has_large_window(const Windows& windows) {
+  double elements = 1;
+  for (const auto& axis : windows) {
+    Index longest = 0;
+    for (const PoolWindow& window : axis) longest = std::max(longest, window.count);
+    elements *= longest;
+  }
+  return elements > kLargeWindow;
 }
 
 }  // namespace
@@ -154,9 +217,10 @@ StepPtr make_pool(const Operand& source, const Arguments&... others) {
 StepPtr pool(Reduction op, const Operand& source, const Windows& windows, const Operand& out,
              int threads, const Code& source_code, const Code& out_code) {
   require(op == Reduction::max || op == Reduction::mean, "pooling is by max or mean");
-  return op == Reduction::max
-             ? make_pool<true>(source, windows, out, threads, source_code, out_code)
-             : make_pool<false>(source, windows, out, threads, source_code, out_code);
+  const auto make = op == Reduction::max        ? make_pool<Fold::max>
+                    : has_large_window(windows) ? make_pool<Fold::pairwise_sum>
+                                                : make_pool<Fold::sum>;
+  return make(source, windows, out, threads, source_code, out_code);
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -12,6 +12,8 @@ constexpr int kAccumulators = kRegisters * 3 / 4;
 constexpr int kMaxVectors = kRegisters == 32 ? 4 : 3;
 // Each row of a tile takes a general register.
 constexpr int kMaxRows = 8;
+// A register sums so many products and then starts again, since a long sum rounds more coarsely.
+constexpr Index kRun = 256;
 
 // Left to itself, the compiler reads a vector again for each row, or spills the accumulators.
 FUSION_INLINE Vec in_register(Vec x) {
@@ -66,7 +68,8 @@ struct Accumulators {
   }
 };
 
-template <int kRows, int kVectors>
+// Unless it is `kDeep`, the product has one run. Even testing for a second would slow a short one.
+template <int kRows, int kVectors, bool kDeep>
 __attribute__((flatten)) FUSION_INLINE void multiply_tile(const Strip& strip, Index row) {
   const Product& p = strip.product;
   const Index a_row = p.a_row, a_step = p.a_step, b_step = p.b_step, c_row = p.c_row;
@@ -86,7 +89,6 @@ __attribute__((flatten)) FUSION_INLINE void multiply_tile(const Strip& strip, In
   prefetch_below(c, c_row);
   if (addend) prefetch_below(addend, p.addend_row);
 
-  Index steps = p.depth;
   Prefetch prefetch = strip.prefetch;
   const auto advance = [&](Accumulators<kRows, kVectors>& into) {
     __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address), 0, 2);
@@ -95,16 +97,24 @@ __attribute__((flatten)) FUSION_INLINE void multiply_tile(const Strip& strip, In
     a += a_step;
     b += b_step;
   };
-  // With so few sums, each addition would wait for the one before it.
-  if constexpr (kRows * kVectors <= 4) {
-    Accumulators<kRows, kVectors> odd{};
-    for (; steps >= 2; steps -= 2) {
-      advance(tile);
-      advance(odd);
+  float earlier[kRows][kVectors * kLanes];  // the sums of the runs so far
+  for (Index done = 0;; done += kRun) {
+    Index steps = kDeep ? std::min(kRun, p.depth - done) : p.depth;
+    // With so few sums, each addition would wait for the one before it.
+    if constexpr (kRows * kVectors <= 4) {
+      Accumulators<kRows, kVectors> odd{};
+      for (; steps >= 2; steps -= 2) {
+        advance(tile);
+        advance(odd);
+      }
+      tile.each([&](Vec& sum, int i, Index j) { sum += odd.sums[i][j / kLanes]; });
     }
-    tile.each([&](Vec& sum, int i, Index j) { sum += odd.sums[i][j / kLanes]; });
+    for (; steps > 0; --steps) advance(tile);
+    if (done > 0) tile.each([&](Vec& sum, int i, Index j) { sum += load(&earlier[i][j]); });
+    if (!kDeep || done + kRun >= p.depth) break;
+    tile.each([&](Vec& sum, int i, Index j) { store(&earlier[i][j], std::exchange(sum, Vec{})); });
+    asm("" : "+m"(earlier));  // or they would compete with the tile for registers
   }
-  for (; steps > 0; --steps) advance(tile);
   strip.prefetch.address = prefetch.address;
 
   if (strip.columns < kVectors * kLanes) {
@@ -122,12 +132,12 @@ __attribute__((flatten)) FUSION_INLINE void multiply_tile(const Strip& strip, In
 constexpr int tile_rows(int vectors) { return std::min(kAccumulators / vectors, kMaxRows); }
 
 // From `row` to the end, in the tallest tiles that fit.
-template <int kVectors, int kRows = tile_rows(kVectors)>
+template <int kVectors, bool kDeep, int kRows = tile_rows(kVectors)>
 __attribute__((noinline)) void multiply_rows(const Strip& strip, Index row) {
   const Index rows = strip.product.rows;
-  for (; row + kRows <= rows; row += kRows) multiply_tile<kRows, kVectors>(strip, row);
+  for (; row + kRows <= rows; row += kRows) multiply_tile<kRows, kVectors, kDeep>(strip, row);
   if constexpr (kRows > 1) {
-    if (row < rows) multiply_rows<kVectors, kRows - 1>(strip, row);
+    if (row < rows) multiply_rows<kVectors, kDeep, kRows - 1>(strip, row);
   }
 }
 
@@ -136,7 +146,8 @@ void multiply_strip(const Strip& strip) {
   if constexpr (kVectors > 1) {
     if (strip.columns <= (kVectors - 1) * kLanes) return multiply_strip<kVectors - 1>(strip);
   }
-  multiply_rows<kVectors>(strip, 0);
+  if (strip.product.depth > kRun) return multiply_rows<kVectors, true>(strip, 0);
+  multiply_rows<kVectors, false>(strip, 0);
 }
 
 Prefetch plan_prefetch(const Product& p) {

@@ -95,7 +95,6 @@ class Reduce : public ReduceBase {
   using T = typename Rule::Element;
   using Total = typename Rule::Total;
   static constexpr bool kFloat = std::is_same_v<T, float>, kWide = std::is_same_v<Total, double>;
-  static constexpr Index kLeaf = 32;
 
  public:
   Reduce(Reduction op, const Operand& source, const std::vector<int>& axes, const Operand& out,

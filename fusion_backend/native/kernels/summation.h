@@ -7,6 +7,9 @@
 
 namespace fusion::FUSION_ISA {
 
+// So many terms may be added up one after another.
+constexpr Index kLeaf = 32;
+
 template <class Leaf, class Combine>
 __attribute__((noinline)) auto fold_halves(Index begin, Index end, Index leaf_size,
                                            const Leaf& leaf, const Combine& combine)
@@ -69,11 +72,16 @@ FUSION_INLINE double wide_sum(Index count, const Term& term) {
   return total;
 }
 
-// Summed as distances from the first element, so the mean of equal elements is exact, as in eager.
-FUSION_INLINE float mean_of(const float* x, Index count) {
-  const float first = *x;
-  const auto distance = [=](Index i, auto lanes) { return lanes.load(x + i, first) - first; };
-  return first + sum_vectors(count, distance) / count;
+// Summed as distances from a guess. If that is an element, the mean of equal elements is exact.
+FUSION_INLINE float mean_of(const float* x, Index count, float guess) {
+  const auto distance = [=](Index i, auto lanes) { return lanes.load(x + i, guess) - guess; };
+  return guess + sum_vectors(count, distance) / count;
+}
+
+// The distances from an outlier are large, and their rounding swamps the mean. It is then taken
+// again with itself as the guess. The variance hardly depends on that error, and can stay.
+FUSION_INLINE bool is_outlier(float guess, float mean, float variance) {
+  return (guess - mean) * (guess - mean) > 16 * variance;
 }
 
 // The mean of (x - center)^2.
@@ -83,6 +91,15 @@ FUSION_INLINE float mean_square(const float* x, Index count, float center) {
     return deviation * deviation;
   };
   return sum_vectors(count, square) / count;
+}
+
+struct Moments {
+  float mean, variance;
+};
+
+FUSION_INLINE Moments moments_of(const float* x, Index count) {
+  const float mean = mean_of(x, count, *x), variance = mean_square(x, count, mean);
+  return {is_outlier(*x, mean, variance) ? mean_of(x, count, mean) : mean, variance};
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -4,12 +4,15 @@
 
 #include "kernels/ids.h"
 #include "kernels/quantize.h"
+#include "kernels/summation.h"
 
 namespace fusion::FUSION_ISA {
 namespace {
 
 constexpr Index kLineFloats = kCacheLine / sizeof(float);
 constexpr int kStripVectors = 8;
+// More rows than this make too many passes to add up one after another.
+constexpr Index kLongSum = 512;
 
 // Calls visit(entry, row, column, position) for each id of the cells, until it returns false.
 template <class Visit>
@@ -76,7 +79,7 @@ FUSION_INLINE void run_pass(const Pass& pass, float* target, Index width) {
     Vec totals[vectors.value];
 #pragma GCC unroll 8
     for (int v = 0; v < vectors.value; ++v) {
-      totals[v] = pass.start ? lanes.load(pass.start + column + v * kLanes) : splat(kStart);
+      totals[v] = kMax && pass.start ? lanes.load(pass.start + column + v * kLanes) : splat(kStart);
     }
     for (Index i = 0; i < pass.count; ++i) {
       if (vectors == kStripVectors && next_rows[i]) {
@@ -93,6 +96,8 @@ FUSION_INLINE void run_pass(const Pass& pass, float* target, Index width) {
     }
 #pragma GCC unroll 8
     for (int v = 0; v < vectors.value; ++v) {
+      // A sum takes in the earlier passes last, so that their size does not coarsen each addition.
+      if (!kMax && pass.start) totals[v] += lanes.load(pass.start + column + v * kLanes);
       lanes.store(target + column + v * kLanes, finish(totals[v], pass.divisor));
     }
   };
@@ -103,7 +108,7 @@ template <bool kMax, bool kWeighted>
 void reduce_dense(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
   // Wide rows tend to start in the same sets of the cache, which has room for about this many.
   constexpr Index kWide = 256, kWideRowsAtOnce = 9;
-  const Index at_once = width >= kWide ? kWideRowsAtOnce : length;
+  const Index at_once = width >= kWide ? kWideRowsAtOnce : kLeaf;
   for (Index row = 0; row < rows; ++row, list = list.from(length)) {
     float* const target = static_cast<float*>(out.data) + row * out.row_stride;
     const Index first = kMax ? first_entry(list, length) : length;
@@ -139,6 +144,33 @@ void reduce_strided(bool mean, RowList list, Index length, Tile out, Index rows,
   }
 }
 
+void sum_pairwise(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
+  for (Index row = 0; row < rows; ++row, list = list.from(length)) {
+    float* const target = static_cast<float*>(out.data) + row * out.row_stride;
+    const Index divisor = divisor_of(list, length, mean);
+    for_each_strip<kStripVectors>(0, width, [&](Index column, auto vectors, auto lanes) {
+      using Totals = std::array<Vec, vectors.value>;
+      const auto leaf = [=](Index begin, Index end) __attribute__((flatten)) {
+        Totals totals{};
+        for (Index i = begin; i < end; ++i) {
+          if (!list.rows[i]) continue;
+          const float weight = list.weights ? list.weights[i] : 1;
+          for (int v = 0; v < vectors; ++v) {
+            totals[v] += lanes.load(list.rows[i] + column + v * kLanes) * weight;
+          }
+        }
+        return totals;
+      };
+      const Totals totals = fold_halves(0, length, kLeaf, leaf, [](Totals a, const Totals& b) {
+        return combine_each(a, b, std::plus{});
+      });
+      for (int v = 0; v < vectors; ++v) {
+        lanes.store(target + column + v * kLanes, finish(totals[v], divisor));
+      }
+    });
+  }
+}
+
 void sum_wide(bool mean, RowList list, Index length, Tile out, Index rows, Index width) {
   constexpr Index kStrip = 256;
   double totals[kStrip];
@@ -153,8 +185,11 @@ void sum_wide(bool mean, RowList list, Index length, Tile out, Index rows, Index
         if (!list.rows[i]) continue;
         const double weight = list.weights ? list.weights[i] : 1;
         const Index stride = list.strides ? list.strides[i] : 1;
-        const float* const from = list.rows[i] + column * stride;
-        for (Index at = 0; at < count; ++at) totals[at] += from[at * stride] * weight;
+        const auto add = [&](const auto* row) {
+          row += column * stride;
+          for (Index at = 0; at < count; ++at) totals[at] += row[at * stride] * weight;
+        };
+        list.of_bytes ? add(reinterpret_cast<const int8_t*>(list.rows[i])) : add(list.rows[i]);
       }
       for (Index at = 0; at < count; ++at) {
         target[(column + at) * out.column_stride] = totals[at] * scale;
@@ -288,9 +323,11 @@ void reduce_rows(Reduction reduction, bool wide, RowList list, Index length, Til
                  Index width) {
   const bool max = reduction == Reduction::max;
   auto* reduce = max ? reduce_dense<true, false> : reduce_dense<false, false>;
-  if (list.of_bytes) {
+  if (!max && length > kLongSum) {
+    reduce = wide || list.strides || list.of_bytes ? sum_wide : sum_pairwise;
+  } else if (list.of_bytes) {
     reduce = max ? reduce_bytes<true> : reduce_bytes<false>;
-  } else if (wide && !max && length > 1) {
+  } else if (!max && (wide ? length > 1 : list.strides && length > kLeaf)) {
     reduce = sum_wide;
   } else if (list.strides) {
     reduce = max ? reduce_strided<true> : reduce_strided<false>;

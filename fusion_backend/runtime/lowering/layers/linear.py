@@ -39,12 +39,16 @@ _FEW_ROWS = 64
 _CACHED_BYTES = 512 << 10
 # With so few inputs or outputs, a layer is little more than one pass over its rows.
 _THIN = 16
+# oneDNN adds up more inputs than this less exactly than eager does.
+_DEEP = 1024
 
 
 def prefers_own_kernel(rows: int, depth: int, columns: int) -> bool:
     if native.isa() == "portable":
         return False
-    return rows <= _FEW_ROWS or min(depth, columns) <= _THIN or 4 * depth * columns > _CACHED_BYTES
+    if rows <= _FEW_ROWS or min(depth, columns) <= _THIN:
+        return True
+    return depth > _DEEP or 4 * depth * columns > _CACHED_BYTES
 
 
 def work_of(rows: int, depth: int, columns: int) -> int:
