@@ -57,6 +57,16 @@ def max_threads() -> int: ...
 def set_max_threads(count: int) -> None:
     """Set OpenMP's count for this thread, which a primitive reads when it is created."""
 
+def dynamic_teams() -> bool: ...
+def set_dynamic_teams(on: bool) -> None:
+    """Set whether OpenMP may give this thread smaller teams when the machine is busy."""
+
+def thread_limit() -> int:
+    """OMP_THREAD_LIMIT, which holds for the life of the process."""
+
+def team_limit() -> int:
+    """The most threads that OpenMP promises this thread now, if its teams are not dynamic."""
+
 def require_headroom() -> None:
     """Raise MemoryError unless there is address space for oneDNN to generate kernels in."""
 

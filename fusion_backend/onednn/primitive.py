@@ -22,13 +22,15 @@ from fusion_backend.onednn.memory import Layout
 
 @contextmanager
 def openmp_threads(count: int) -> Iterator[None]:
-    """oneDNN has no argument for its thread count: it asks OpenMP."""
-    before = _core.max_threads()
+    """oneDNN has no argument for its thread count: it asks OpenMP, and relies on the answer."""
+    before, was_dynamic = _core.max_threads(), _core.dynamic_teams()
     _core.set_max_threads(count)
+    _core.set_dynamic_teams(False)
     try:
         yield
     finally:
         _core.set_max_threads(before)
+        _core.set_dynamic_teams(was_dynamic)
 
 
 class Implementation:

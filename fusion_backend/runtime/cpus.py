@@ -13,7 +13,7 @@ def thread_count(requested: int | None = None) -> int:
     # Another thread may be half way through importing torch.
     wanted = requested or getattr(sys.modules.get("torch"), "get_num_threads", native.max_threads)()
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(wanted, allowed or 1, *quotas()))
+    return max(1, min(wanted, allowed or 1, native.thread_limit(), *quotas()))
 
 
 def quotas(root: Path = Path("/")) -> Iterator[int]:

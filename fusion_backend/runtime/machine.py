@@ -16,16 +16,26 @@ _T = TypeVar("_T")
 class Machine:
     def __init__(self, options: Options, check_shapes: ShapeCheck | None = None) -> None:
         self.options = options
-        self.threads = thread_count(options.threads)
+        self._threads = thread_count(options.threads)
         self.library = onednn.load(options.onednn_library)
         self.arenas = native.Arenas()
-        self.tuner: Tuner | None = None
+        self._tuner: Tuner | None = None
         if options.tune and self.library:
-            self.tuner = Tuner(self.library, self.threads, options.cache_dir)
+            self._tuner = Tuner(self.library, self._threads, options.cache_dir)
         self.low_kernels: set[str] = set()  # the low dtypes that layers really compute in
         self.notes: list[str] = []  # for the report
         self.check_shapes = check_shapes  # before each plan, of a graph from a file
         self._shared: dict[Hashable, Any] = {}
+
+    @property
+    def threads(self) -> int:
+        """For a plan that is made now. oneDNN is wrong if OpenMP then gives it fewer."""
+        return min(self._threads, native.team_limit())
+
+    @property
+    def tuner(self) -> Tuner | None:
+        """Its choices hold for the thread count of the binding alone."""
+        return self._tuner if self.threads == self._threads else None
 
     def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """What `make` gave the first time, so the key must hold all that `make` depends on.

@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 import os
 import sys
@@ -12,7 +13,7 @@ import pytest
 import fusion_backend as fb
 from fusion_backend import native
 from fusion_backend.runtime import cpus
-from tests.process.isolation import isolated, meanwhile
+from tests.process.isolation import Case, isolated, meanwhile
 
 
 @pytest.mark.slow
@@ -81,21 +82,68 @@ def test_without_torch_the_threads_are_openmps(case):
     assert_starts_no_thread(case)
 
 
-@pytest.mark.slow
+@pytest.fixture(scope="module")
+def divided():
+    """oneDNN divides its work as it plans, so a thread that never comes leaves a part undone."""
+    import torch
+
+    from tests.helpers import Lambda
+
+    model = Lambda(lambda x, conv: (y := conv(x)) @ y.mT / 256, torch.nn.Conv1d(256, 256, 3, 1, 1))
+    x = torch.randn(2, 256, 256)
+    symbol = fb.capture(model.requires_grad_(False), x).get_backend_symbol()
+    return Case(symbol, [x.numpy()], [model(x).numpy()])
+
+
+def openmp():
+    return ctypes.CDLL("libgomp.so.1")  # the one that is loaded already
+
+
 @pytest.mark.parametrize(
     "setting", ["OMP_THREAD_LIMIT=1", "OMP_MAX_ACTIVE_LEVELS=0", "OMP_DYNAMIC=true"]
 )
-def test_openmp_may_be_told_to_give_smaller_teams(case, monkeypatch, setting):
+def test_openmp_may_be_told_to_give_smaller_teams(case, divided, monkeypatch, setting):
     monkeypatch.setenv(*setting.split("="))
-    on_one_core_with_two_threads(case=case)
+    check_in_smaller_teams(cases=[divided, case])
 
 
 @isolated()
-def on_one_core_with_two_threads(case):
-    """oneDNN divides its work as it plans, so a thread that never comes leaves a part undone."""
-    fast = case.symbol.bind(threads=2)
+def check_in_smaller_teams(cases):
+    models = [case.symbol.bind(threads=2) for case in cases]
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # a dynamic team follows the cores
+    for case, fast in zip(cases, models, strict=True):
+        case.check(fast)
+
+
+@pytest.mark.parametrize(("setting", "value"), [("dynamic", 1), ("max_active_levels", 0)])
+@isolated()
+def test_a_setting_changes_between_calls_and_is_left_alone(divided, setting, value):
+    read, write = (getattr(openmp(), f"omp_{verb}_{setting}") for verb in ("get", "set"))
+    planned, fresh = (divided.symbol.bind(threads=2) for _ in range(2))
+    divided.check(planned)
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    case.check(fast)
+    for state in (value, read()):
+        write(state)
+        for fast in (planned, fresh):
+            fast(np.zeros_like(divided.inputs[0]))  # or the last answer might still lie there
+            divided.check(fast)
+        assert read() == state
+
+
+@pytest.mark.parametrize("nested", [0, 1])
+@isolated()
+def test_calls_from_inside_a_parallel_region(divided, nested):
+    fast, results = divided.symbol.bind(threads=2), []
+    fast(np.zeros_like(divided.inputs[0]))
+    member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
+        lambda _: results.append(fast(*divided.inputs))
+    )
+    openmp().omp_set_nested(nested)
+    openmp().GOMP_parallel(member, None, 2, 0)
+    assert len(results) == 2
+    for result in results:
+        np.testing.assert_allclose(result, divided.answers[0], atol=1e-4)
+    divided.check(fast)
 
 
 @pytest.mark.slow

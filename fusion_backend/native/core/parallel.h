@@ -13,6 +13,12 @@ inline void require_thread_count(int threads) {
   require(threads >= 1 && threads <= 4096, "the number of threads must be from 1 to 4096");
 }
 
+// The most threads that OpenMP promises to a region which this thread starts. Inside another region
+// it is 1 even if nesting is on, since oneDNN never nests.
+inline int team_limit() {
+  return omp_in_parallel() || omp_get_max_active_levels() < 1 ? 1 : omp_get_thread_limit();
+}
+
 // Where part `part` begins, when `count` items are cut into `parts` that differ by one at most.
 constexpr Index part_begin(Index count, Index part, Index parts) {
   return count / parts * part + std::min(part, count % parts);
@@ -27,7 +33,7 @@ void parallel_for(int threads, Index count, const Body& body) {
     if (begin < end) body(begin, end, thread);
   };
   if (threads == 1 || count <= 1) return run_part(0, 1);
-    // All threads join even if some get nothing, as libgomp ends those that a team leaves out.
+  // All threads join even if some get nothing, as libgomp ends those that a team leaves out.
 #pragma omp parallel num_threads(threads)
   run_part(omp_get_thread_num(), omp_get_num_threads());
 }

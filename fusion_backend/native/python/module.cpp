@@ -50,10 +50,13 @@ NB_MODULE(_core, module) {
 
   module.def("isa", [] { return name_of(current_isa()); });
   module.def("available_isas", available_isas);
-  module.def(
-      "set_isa", [](const char* name) { set_isa(name); }, nb::arg("name"));
+  module.def("set_isa", [](const char* name) { set_isa(name); }, nb::arg("name"));
   module.def("max_threads", [] { return omp_get_max_threads(); });
   module.def("set_max_threads", set_max_threads, nb::arg("count"));
+  module.def("dynamic_teams", [] { return omp_get_dynamic() != 0; });
+  module.def("set_dynamic_teams", [](bool on) { omp_set_dynamic(on); }, nb::arg("on"));
+  module.def("thread_limit", [] { return omp_get_thread_limit(); });
+  module.def("team_limit", team_limit);
   module.def("guard_fork", guard_fork);
   module.def("require_headroom", require_headroom);
   module.def("allocate", allocate, nb::arg("nbytes"));

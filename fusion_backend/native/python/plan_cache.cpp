@@ -3,6 +3,7 @@
 #include <list>
 #include <unordered_map>
 
+#include "core/parallel.h"
 #include "python/plan.h"
 
 namespace fusion {
@@ -72,6 +73,7 @@ class PlanCache {
     name = signature;
     for (nb::handle item : key) name.push_back(read<Index>(item));
     name.push_back(key.size());
+    name.push_back(team_limit());  // a plan is made for the threads that its caller can have
     return name_ = std::move(name);
   }
 

@@ -54,18 +54,22 @@ Index bytes_spanned(const Operand& operand) {
   return elements * size_of(operand.dtype);
 }
 
-class ThreadCount {
+// oneDNN divides its work when a primitive is made, and the share of a thread that does not come is
+// left undone. Both settings belong to the calling thread, so no other thread sees them change.
+class ExactTeam {
  public:
-  explicit ThreadCount(int count) : before_(omp_get_max_threads()), changed_(count != before_) {
-    if (changed_) omp_set_num_threads(count);
+  explicit ExactTeam(int count) : count_(count) {
+    if (count_ != count_before_) omp_set_num_threads(count_);
+    if (was_dynamic_) omp_set_dynamic(false);
   }
-  ~ThreadCount() {
-    if (changed_) omp_set_num_threads(before_);
+  ~ExactTeam() {
+    if (count_ != count_before_) omp_set_num_threads(count_before_);
+    if (was_dynamic_) omp_set_dynamic(true);
   }
 
  private:
-  int before_;
-  bool changed_;
+  const int count_, count_before_ = omp_get_max_threads();
+  const bool was_dynamic_ = omp_get_dynamic();
 };
 
 class Primitive : public Step {
@@ -102,7 +106,7 @@ class Primitive : public Step {
 
   void run(const Frame& frame) const override {
     const State& state = static_cast<const State&>(*frame.state);
-    const ThreadCount count(threads_);
+    const ExactTeam team(threads_);
     for (size_t i = 0; i < bindings_.size(); ++i) {
       std::byte* data = bindings_[i].window ? frame.data(bindings_[i].window) : frame.scratch;
       check(api_.memory_set_data_handle(state.arguments[i].memory, data));
