@@ -22,9 +22,6 @@ _IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
 
 def other_result(trial: int, name: str, func: Any, args: Any, kwargs: Any) -> Any:
     """Of the ATen operator `name`, or None if this trial reads it as torch does."""
-    if name == "relu" and trial % 2 == 0 and args[0].is_floating_point():
-        lost = args[0] == -math.inf  # as a ReLU inside a oneDNN primitive may
-        return func(*args).masked_fill_(lost, math.nan)
     if name == "gelu" and trial in (_NAN_TRIAL, _LIMIT_TRIAL):
         # Near infinity, some of torch's kernels overflow and some give the limit.
         is_huge = args[0].isinf() | (args[0] > torch.finfo(args[0].dtype).max / 2)

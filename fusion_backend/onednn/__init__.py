@@ -7,7 +7,7 @@ from fusion_backend.onednn.api import Arg
 from fusion_backend.onednn.library import Library, Window
 from fusion_backend.onednn.loading import load
 from fusion_backend.onednn.memory import Layout
-from fusion_backend.onednn.post_ops import Binary, Eltwise, PostOp, PRelu, Sum, post_op_arg
+from fusion_backend.onednn.post_ops import Binary, Eltwise, PostOp, Sum, post_op_arg
 from fusion_backend.onednn.primitive import Implementation, Primitive
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "Implementation",
     "Layout",
     "Library",
-    "PRelu",
     "PostOp",
     "Primitive",
     "Sum",

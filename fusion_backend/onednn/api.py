@@ -17,7 +17,6 @@ FORMAT_ANY = 1
 BLOCKED_FORMAT = 2
 FORWARD_INFERENCE = 96
 DIRECT_CONVOLUTION = 1
-DIRECT_DECONVOLUTION = 10
 USER_SCRATCHPAD = 1
 STRICT_MATH = 0
 
@@ -69,7 +68,6 @@ class ExecutionArgument(ctypes.Structure):
 
 
 _P = c_void_p
-_CONVOLUTION = (c_int, _P, _P, c_int, c_int, *[_P] * 9)
 # The result's type, then the arguments' types.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "version": (POINTER(Version),),
@@ -93,7 +91,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "post_ops_create": (c_int, _P),
     "post_ops_append_eltwise": (c_int, _P, c_int, c_float, c_float),
     "post_ops_append_binary": (c_int, _P, c_int, _P),
-    "post_ops_append_prelu": (c_int, _P, c_int),
     "post_ops_append_sum": (c_int, _P, c_float, c_int, c_int),
     "post_ops_destroy": (c_int, _P),
     "primitive_attr_create": (c_int, _P),
@@ -103,8 +100,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "primitive_attr_destroy": (c_int, _P),
     "inner_product_forward_primitive_desc_create": (c_int, _P, _P, c_int, *[_P] * 5),
     "matmul_primitive_desc_create": (c_int, *[_P] * 7),
-    "convolution_forward_primitive_desc_create": _CONVOLUTION,
-    "deconvolution_forward_primitive_desc_create": _CONVOLUTION,
+    "convolution_forward_primitive_desc_create": (c_int, _P, _P, c_int, c_int, *[_P] * 9),
     "reorder_primitive_desc_create": (c_int, *[_P] * 6),
     "primitive_desc_query": (c_int, _P, c_int, c_int, _P),
     "primitive_desc_query_md": (_P, _P, c_int, c_int),

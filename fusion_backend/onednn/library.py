@@ -84,21 +84,19 @@ class Library:
         post_ops: Sequence[PostOp] = (),
         *,
         window: Window,
-        transposed: bool = False,
         threads: int,
     ) -> Iterator[Implementation]:
-        """The weights are [O, I, ...] or, with groups, [G, O/G, I/G, ...], transposed or not."""
+        """The weights are [O, I, ...] or, with groups, [G, O/G, I/G, ...]."""
         arguments = (
             c.FORWARD_INFERENCE,
-            c.DIRECT_DECONVOLUTION if transposed else c.DIRECT_CONVOLUTION,
+            c.DIRECT_CONVOLUTION,
             *_handles(source, weights, bias, destination),
             dims(window.strides),
             dims([dilation - 1 for dilation in window.dilations]),
             dims(window.padding_before),
             dims(window.padding_after),
         )
-        operation = "deconvolution_forward" if transposed else "convolution_forward"
-        return self._implementations(operation, arguments, post_ops, threads)
+        return self._implementations("convolution_forward", arguments, post_ops, threads)
 
     def reorder(self, source: Layout, destination: Layout, threads: int) -> Implementation:
         arguments = (source.handle, self.engine, destination.handle, self.engine)

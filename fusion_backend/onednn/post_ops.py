@@ -47,16 +47,11 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class PRelu:
-    """Scales what is negative by one number, the post-op's `Arg.WEIGHTS`."""
-
-
-@dataclass(frozen=True)
 class Sum:
     """Adds what the destination held before."""
 
 
-PostOp: TypeAlias = Eltwise | Binary | PRelu | Sum
+PostOp: TypeAlias = Eltwise | Binary | Sum
 
 
 def post_op_arg(index: int, arg: Arg) -> int:
@@ -73,8 +68,6 @@ def attributes(api: Api, post_ops: Sequence[PostOp]) -> Handle:
                 api.check("post_ops_append_eltwise", chain, _ELTWISE_ALGORITHMS[name], alpha, beta)
             case Binary(name, operand):
                 api.check("post_ops_append_binary", chain, _BINARY_ALGORITHMS[name], operand.handle)
-            case PRelu():
-                api.check("post_ops_append_prelu", chain, 0)
             case Sum():
                 api.check("post_ops_append_sum", chain, 1.0, 0, 0)
     result = api.create("primitive_attr", "primitive_attr_create")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from fusion_backend import onednn
 from fusion_backend.errors import FusionError
 from fusion_backend.native import _core
-from fusion_backend.onednn import Arg, Binary, Eltwise, PRelu, Sum, Window, loading, post_op_arg
+from fusion_backend.onednn import Arg, Binary, Eltwise, Sum, Window, loading, post_op_arg
 
 
 @pytest.fixture
@@ -83,12 +83,12 @@ def test_a_handle_is_destroyed_with_its_owner(library):
 
 def test_inner_product_with_each_kind_of_post_op(library):
     x, w, b = torch.randn(5, 70), torch.randn(70, 33).T, torch.randn(33)
-    old, factor, slope = torch.randn(5, 33), torch.randn(1, 33), torch.tensor([0.25])
-    post_ops = [Sum(), Eltwise("tanh"), Binary("mul", library.strided((1, 33))), PRelu()]
+    old, factor = torch.randn(5, 33), torch.randn(1, 33)
+    post_ops = [Sum(), Eltwise("tanh"), Binary("mul", library.strided((1, 33)))]
     layouts = library.strided((5, 70)), library.any_layout((33, 70)), library.strided((33,))
     first = next(library.inner_product(*layouts, library.strided((5, 33)), post_ops, threads=2))
-    others = {Arg.BIAS: b, post_op_arg(2, Arg.SRC_1): factor, post_op_arg(3, Arg.WEIGHTS): slope}
-    expected = F.prelu((F.linear(x, w, b) + old).tanh() * factor, slope)
+    others = {Arg.BIAS: b, post_op_arg(2, Arg.SRC_1): factor}
+    expected = (F.linear(x, w, b) + old).tanh() * factor
     torch.testing.assert_close(run(library, first, x, w, old, others), expected, atol=1e-4, rtol=0)
 
 
@@ -102,18 +102,14 @@ def test_every_implementation_of_a_matmul_agrees_and_the_last_is_the_reference(l
         torch.testing.assert_close(run(library, implementation, a, b, torch.empty(2, 5, 3)), a @ b)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_convolution(library, transposed):
+def test_convolution(library):
     x, w = torch.randn(2, 4, 9, 8), torch.randn(6, 4, 3, 2)
     geometry = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
-    if transposed:
-        expected = F.conv_transpose2d(x, w.transpose(0, 1), **geometry)
-    else:
-        expected = F.conv2d(x, w, **geometry)
+    expected = F.conv2d(x, w, **geometry)
     layouts = library.strided(x.shape), library.any_layout(w.shape), None
     window = Window((2, 1), (1, 2), (1, 0), (1, 0))
     implementations = library.convolution(
-        *layouts, library.strided(expected.shape), window=window, transposed=transposed, threads=2
+        *layouts, library.strided(expected.shape), window=window, threads=2
     )
     actual = run(library, next(implementations), x, w, torch.empty(expected.shape))
     torch.testing.assert_close(actual, expected)

@@ -1,6 +1,3 @@
-import functools
-import math
-
 import pytest
 import torch
 from torch import nn
@@ -8,13 +5,9 @@ from torch.nn import functional as F
 
 from fusion_backend.testing import check_fusion
 from tests.helpers import Lambda, randomise, reason_for
-from tests.patterns import tools
-from tests.patterns.tools import CONV, assert_one_node, each, only, rows
+from tests.patterns.tools import CONV, assert_one_node, check, each, only, rows
 
 SIZES = [(2, 9), (1, 12), (4, 7)]
-
-# oneDNN's form of ReLU that keeps a NaN turns -inf into NaN too, so no infinity is planted.
-check = functools.partial(tools.check, special=[math.nan])
 
 
 def images(rank=2, channels=8):

@@ -16,7 +16,7 @@ from fusion_backend.graph.ops import MOVERS
 _FULL = "float32"
 _CASTS = ("cast", "amp_cast")
 _ANY_DTYPE = "reshape expand permute slice select concat stack index gather".split()
-_READ_LOW = ("linear", "conv")  # oneDNN's primitives, on their first input
+_READ_LOW = ("linear", "conv", "conv_transpose")  # oneDNN's primitives, on their first input
 
 
 def write_out_roundings(graph: Graph, with_kernels: Collection[str]) -> Graph:

@@ -8,6 +8,7 @@ rest. docs/kernels.md has the reasons for the rules.
 from fusion_backend.runtime.lowering.layers import (  # noqa: F401 (each registers its rules)
     attention,
     conv,
+    conv_transpose,
     int8,
     linear,
     matmul,

@@ -1,4 +1,4 @@
-"""Convolutions, plain and transposed. Images go in and come out with their channels last."""
+"""Convolutions. Images go in and come out with their channels last."""
 
 import functools
 import math
@@ -8,13 +8,14 @@ import numpy as np
 
 from fusion_backend import native
 from fusion_backend.decline import require
-from fusion_backend.graph import Node, dtypes
+from fusion_backend.graph import Node
 from fusion_backend.graph.dims import dims_in
 from fusion_backend.onednn import Arg, Implementation, Layout, PostOp, Window
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.lowering.layers import sixteen_bit, winograd
 from fusion_backend.runtime.lowering.layers.choice import Candidate, emit_best
+from fusion_backend.runtime.lowering.layers.depthwise import emit_by_taps
 from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
 from fusion_backend.runtime.lowering.layers.panels import emit_fully_connected, own_panels
 from fusion_backend.runtime.lowering.layers.primitives import (
@@ -24,13 +25,12 @@ from fusion_backend.runtime.lowering.layers.primitives import (
     library_of,
     packed,
 )
-from fusion_backend.runtime.lowering.movement import pad_into
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
-from fusion_backend.runtime.views import ShapeError, View, dense_strides
+from fusion_backend.runtime.views import View, dense_strides
 
 
-def _check(node: Node) -> None:
+def check_convolution(node: Node) -> None:
     sixteen_bit.check_layer(node)
     weight = node.input("weight")
     require(0 not in weight.shape, "its weight is empty")
@@ -39,7 +39,7 @@ def _check(node: Node) -> None:
     require(all(amount >= 0 for amount in padding), "its padding is negative")
 
 
-@lowers("conv conv_transpose", _check, needs_onednn=True)
+@lowers("conv", check_convolution, needs_onednn=True)
 def _conv(builder: PlanBuilder, unit: Unit) -> None:
     source = builder.view(unit.lead.input("input"))
     layer = Layer(builder, unit, [0, *range(2, len(source.shape)), 1])
@@ -59,9 +59,12 @@ def _conv(builder: PlanBuilder, unit: Unit) -> None:
     if conv.is_pointwise:
         candidates["own"] = conv.emit_pointwise
         prefer = "own" if native.isa() != "portable" else prefer
-    elif not conv.transposed and winograd.applies(builder, layer):
+    elif winograd.applies(builder, layer):
         candidates["winograd"] = lambda into, n: winograd.emit_winograd(into, layer, source, n)
         prefer = "winograd" if winograd.pays(builder, layer) else prefer
+    elif conv.is_depthwise and conv.falls_to_gemm(builder):
+        candidates["taps"] = lambda into, _: emit_by_taps(into, layer, source)
+        prefer = "taps"
 
     work = max(layer.rows, 4) * math.prod(conv.weights_shape)
     window = conv.window
@@ -72,8 +75,6 @@ def _conv(builder: PlanBuilder, unit: Unit) -> None:
 def _emit_on_padding_alone(builder: PlanBuilder, layer: Layer, source: View) -> None:
     """oneDNN writes nothing for an empty image, so it gets the padding as an image of zeros."""
     attrs = layer.node.attrs
-    if layer.node.op == "conv_transpose":
-        raise ShapeError("its input is empty")
     padded = map(sum, zip(attrs["before"], source.shape[2:], attrs["after"], strict=True))
     zeros = builder.constant(np.zeros((), "float32")).expand((*source.shape[:2], *padded))
     conv = _Convolution(builder, layer, builder.dense(zeros, layer.order), is_padded=True)
@@ -86,31 +87,21 @@ class _Convolution:
     ) -> None:
         attrs = layer.node.attrs
         self.layer, self.source, self.weight = layer, source, layer.node.input("weight")
-        self.transposed, self.groups = layer.node.op == "conv_transpose", attrs["groups"]
-        if self.transposed:
-            before = attrs["padding"]
-            after = [a - b for a, b in zip(before, attrs["output_padding"], strict=True)]
-            # oneDNN crops a result but cannot always extend one, so zeros extend the input instead.
-            steps = list(zip(after, attrs["stride"], strict=True))
-            self._extension = [max(0, -(amount // stride)) for amount, stride in steps]
-            after = [amount if amount >= 0 else amount % stride for amount, stride in steps]
-        else:
-            self._extension = []
-            none = [0] * len(attrs["stride"])
-            before, after = (none, none) if is_padded else (attrs["before"], attrs["after"])
+        self.groups, none = attrs["groups"], [0] * len(attrs["stride"])
+        before, after = (none, none) if is_padded else (attrs["before"], attrs["after"])
         self.window = Window(*map(tuple, (attrs["stride"], attrs["dilation"], before, after)))
 
-        first, second, *taps = builder.shape(self.weight)
-        self._grouped_shape = (self.groups, first // self.groups, second, *taps)
-        # torch keeps the inputs first in a transposed weight, oneDNN the outputs in all.
-        self._axes = (0, *((2, 1) if self.transposed else (1, 2)), *range(3, 3 + len(taps)))
-        shape = tuple(self._grouped_shape[axis] for axis in self._axes)
-        self.weights_shape = shape if self.groups > 1 else shape[1:]
+        outputs, inputs, *taps = shape = builder.shape(self.weight)
+        grouped = (self.groups, outputs // self.groups, inputs, *taps)
+        self.weights_shape = grouped if self.groups > 1 else shape
         self.is_pointwise = (
-            self.weight.is_constant
-            and not (self.transposed or any(before) or any(after))
-            and {self.groups, *taps} == {1}
+            self.weight.is_constant and not any((*before, *after)) and {self.groups, *taps} == {1}
         )
+        self.is_depthwise = inputs == 1 and outputs == self.groups > 1
+
+    def falls_to_gemm(self, builder: PlanBuilder) -> bool:
+        best = next(self._implementations(builder, "float32", 1, ()), None)
+        return best is None or not best.generates_post_ops
 
     def emit_pointwise(self, builder: PlanBuilder, threads: int) -> None:
         source, layer = self.source, self.layer
@@ -124,50 +115,39 @@ class _Convolution:
         emit_operation(builder, self.layer, self.operation(builder, threads, "float32"))
 
     def operation(self, builder: PlanBuilder, threads: int, writes: str) -> Operation:
-        library, layer = library_of(builder), self.layer
-        source, bias = self._dense_source(builder), bias_of(builder, layer)
-
-        def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
-            found = library.convolution(
-                library.strided(source.shape, source.strides, source.dtype),
-                library.any_layout(self.weights_shape, source.dtype),
-                library.strided(bias.shape) if bias else None,
-                library.strided(layer.shape, dense_strides(layer.shape, layer.order), writes),
-                post_ops,
-                window=self.window,
-                transposed=self.transposed,
-                threads=threads,
-            )
-            if source.dtype != "float32" and source.shape[1] // self.groups % 2:
-                return filter(sixteen_bit.takes_odd_channels, found)
-            return found
+        source, bias = builder.dense(self.source, self.layer.order), bias_of(builder, self.layer)
+        implementations = functools.partial(self._implementations, builder, writes, threads)
 
         def operands(chosen: Implementation) -> dict[int, View]:
             weights = self._weights(builder, chosen.layout(Arg.WEIGHTS), threads)
             found: dict[int, View] = {Arg.SRC: source, Arg.WEIGHTS: weights}
             return found | ({Arg.BIAS: bias} if bias else {})
 
-        # A deconvolution may apply its post-ops in a reference loop, and its name does not tell.
-        name = "deconvolution" if self.transposed else "convolution"
-        name = name if source.dtype == "float32" else f"{source.dtype} {name}"
-        return Operation(name, implementations, operands, takes_post_ops=not self.transposed)
+        name = "convolution" if source.dtype == "float32" else f"{source.dtype} convolution"
+        return Operation(name, implementations, operands)
 
-    def _dense_source(self, builder: PlanBuilder) -> View:
-        source, order = self.source, self.layer.order
-        if not any(self._extension):
-            return builder.dense(source, order)
-        sizes = map(sum, zip(source.shape[2:], self._extension, strict=True))
-        whole = builder.allocate(source.dtype, (*source.shape[:2], *sizes), order)
-        zero = builder.constant(np.zeros((), dtypes.storage(source.dtype)), source.dtype)
-        pad_into(builder, source, whole, [0] * len(order), zero)
-        return whole
+    def _implementations(
+        self, builder: PlanBuilder, writes: str, threads: int, post_ops: Sequence[PostOp]
+    ) -> Iterator[Implementation]:
+        library, layer, source = library_of(builder), self.layer, self.source
+        found = library.convolution(
+            library.strided(source.shape, dense_strides(source.shape, layer.order), source.dtype),
+            library.any_layout(self.weights_shape, source.dtype),
+            library.strided((layer.channels,)) if layer.node.optional_input("bias") else None,
+            library.strided(layer.shape, dense_strides(layer.shape, layer.order), writes),
+            post_ops,
+            window=self.window,
+            threads=threads,
+        )
+        if source.dtype != "float32" and source.shape[1] // self.groups % 2:
+            return filter(sixteen_bit.takes_odd_channels, found)
+        return found
 
     def _weights(self, builder: PlanBuilder, layout: Layout, threads: int) -> View:
         if self.weight.is_constant:
-            return packed(builder, self.weight, layout, self._grouped_shape, self._axes)
+            return packed(builder, self.weight, layout)
         library = library_of(builder)
-        grouped = builder.reshape(builder.view(self.weight), self._grouped_shape)
-        plain = builder.dense(builder.reshape(grouped.permute(self._axes), layout.shape))
+        plain = builder.dense(builder.reshape(builder.view(self.weight), layout.shape))
         out = builder.allocate("float32", (layout.nbytes // 4,))
         reorder = library.reorder(library.strided(plain.shape), layout, threads)
         emit_primitive(builder, reorder, {Arg.SRC: plain, Arg.DST: out}, "reorder")

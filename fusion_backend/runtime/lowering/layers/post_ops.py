@@ -9,13 +9,14 @@ import numpy as np
 from fusion_backend import native
 from fusion_backend.graph import Node
 from fusion_backend.graph.ops import OPS
-from fusion_backend.onednn import Arg, Binary, Eltwise, Library, PostOp, PRelu, Sum
+from fusion_backend.onednn import Arg, Binary, Eltwise, Library, PostOp, Sum
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers.layer import Layer, Link
 from fusion_backend.runtime.views import View
 
 # Missing on purpose: oneDNN's relu, clip, hardsigmoid and exp make a number of a NaN, its
-# softplus can be negative, and a negation by its `linear` makes +0 of +0.
+# softplus can be negative, and a negation by its `linear` makes +0 of +0. A PReLU of weight 0 is no
+# ReLU either, as it makes a NaN of -inf.
 _ELTWISE = {
     "abs": Eltwise("abs"),
     "gelu": Eltwise("gelu_erf"),
@@ -29,7 +30,7 @@ _ELTWISE = {
     "tanh": Eltwise("tanh"),
 }
 _SLOW_ON_AVX2 = {"gelu", "gelu_tanh", "tanh"}
-_MAX_LINKS = 16  # oneDNN takes 32 post-ops, and a link needs up to two
+_MAX_LINKS = 32  # oneDNN takes no more post-ops
 
 _MAGNITUDES = [0, 1e-30, 1e-3, 1, 5, 20, 100, 1e20, 1e37, math.inf]
 _PROBE = np.array([math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES)], np.float32)
@@ -44,27 +45,18 @@ class Bound(NamedTuple):
 
 def translate(
     builder: PlanBuilder, library: Library, layer: Layer, *, as_matrix: bool, in_place: bool
-) -> list[list[Bound]]:
-    """The post-ops of each of the first links. With `as_matrix`, the primitive sees two axes."""
-    found = [[Bound(Sum())]] if in_place else []
+) -> list[Bound]:
+    """A post-op for each of the first links. With `as_matrix`, the primitive sees two axes."""
+    found = [Bound(Sum())] if in_place else []
     for link in layer.links[len(found) : _MAX_LINKS]:
-        if link.node.op == "relu":
-            found.append(_relu(builder))
-            continue
         if link.operand is None:
             bound = _unary(library, link.node)
         else:
             bound = _binary(builder, library, layer, link, as_matrix)
         if bound is None:
             break
-        found.append([bound])
+        found.append(bound)
     return found
-
-
-def _relu(builder: PlanBuilder) -> list[Bound]:
-    """A slope of 0 keeps a NaN. It also leaves -0, whose reciprocal is -inf, so `abs` follows."""
-    slope = builder.constant(np.zeros(1, np.float32))
-    return [Bound(PRelu(), (Arg.WEIGHTS, slope)), Bound(_ELTWISE["abs"])]
 
 
 def _unary(library: Library, node: Node) -> Bound | None:

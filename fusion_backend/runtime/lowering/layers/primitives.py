@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 from fusion_backend import native
 from fusion_backend.errors import FusionError
@@ -23,21 +22,14 @@ def first_fast(implementations: Iterator[Implementation]) -> Implementation | No
     return next((found for found in implementations if not found.is_reference), None)
 
 
-def packed(
-    builder: PlanBuilder,
-    weight: Node,
-    layout: Layout,
-    shape: tuple[int, ...] | None = None,
-    axes: tuple[int, ...] | None = None,
-) -> View:
-    """A constant in `layout`, which all plans share. It is first given `shape`, then `axes`."""
+def packed(builder: PlanBuilder, weight: Node, layout: Layout) -> View:
+    """A constant in `layout`, which all plans share."""
 
     def pack() -> Array:
-        value = weight.value.reshape(shape).transpose(axes) if shape else weight.value
-        return library_of(builder).pack(value.reshape(layout.shape), layout, threads)
+        value = weight.value.reshape(layout.shape)
+        return library_of(builder).pack(value, layout, builder.machine.threads)
 
-    threads = builder.machine.threads
-    array = builder.machine.shared(("packed", weight, layout, shape, axes), pack)
+    array = builder.machine.shared(("packed", weight, layout), pack)
     return builder.constant(array.view(dtypes.storage(layout.dtype)), layout.dtype)
 
 
@@ -46,9 +38,6 @@ def emit_primitive(
 ) -> None:
     primitive = implementation.create()
     layouts = {arg: implementation.layout(arg) for arg in (*operands, Arg.SCRATCHPAD)}
-    for arg, view in operands.items():
-        if not layouts[arg].nbytes:  # oneDNN does not describe a PReLU's weight
-            layouts[arg] = library_of(builder).strided(view.shape)
     scratchpad = layouts[Arg.SCRATCHPAD]
     step = native.primitive(
         primitive.handle.address,
@@ -70,7 +59,6 @@ class Operation:
     # The source, the weights and the bias, in the layouts that an implementation wants.
     operands: Callable[[Implementation], dict[int, View]]
     as_matrix: bool = False
-    takes_post_ops: bool = True
     # The same, but writing the unit's result, which is the last link's rounded to 16 bits.
     rounding: Callable[[Sequence[PostOp]], Iterator[Implementation]] | None = None
 
@@ -82,12 +70,12 @@ def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> 
         where = layer.node.module_path or layer.node.name
         raise FusionError(f"{where}: oneDNN has no {operation.name} of shape {list(layer.shape)}")
     chosen, over, bound = plain, layer.dead_addend(builder), []
-    if operation.takes_post_ops and plain.generates_post_ops:
+    if plain.generates_post_ops:
         bound = translate(
             builder, library_of(builder), layer, as_matrix=operation.as_matrix, in_place=bool(over)
         )
     while bound:
-        fused = first_fast(operation.implementations([x.post_op for x in chain(*bound)]))
+        fused = first_fast(operation.implementations([x.post_op for x in bound]))
         if fused and fused.name == plain.name:
             chosen = fused
             break
@@ -95,11 +83,11 @@ def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> 
 
     rounds = None
     if operation.rounding and len(bound) == len(layer.links) and not over:
-        rounds = first_fast(operation.rounding([x.post_op for x in chain(*bound)]))
+        rounds = first_fast(operation.rounding([x.post_op for x in bound]))
         chosen = rounds or chosen
 
     operands = operation.operands(chosen)
-    for index, (_, argument) in enumerate(chain(*bound)):
+    for index, (_, argument) in enumerate(bound):
         if argument:
             operands[post_op_arg(index, argument[0])] = argument[1]
 

@@ -19,6 +19,8 @@ LAYERS = {
     "uneven padding": lambda: nn.Conv2d(6, 7, (2, 4), padding="same"),
     "wide padding": lambda: nn.Conv2d(6, 7, 1, padding=3),
     "one channel": lambda: nn.Conv2d(6, 1, 3),
+    "depthwise 1-D": lambda: nn.Conv1d(6, 6, 9, 2, 4, groups=6),
+    "depthwise 3-D": lambda: nn.Conv3d(6, 6, 3, (1, 2, 1), 2, (2, 1, 1), groups=6, bias=False),
     "transposed 1-D": lambda: nn.ConvTranspose1d(6, 4, 4, 2, 1),
     "transposed": lambda: nn.ConvTranspose2d(6, 4, 2, 3, output_padding=(1, 2)),
     "transposed grouped": lambda: nn.ConvTranspose2d(6, 4, 3, 2, 1, 1, groups=2, dilation=2),
@@ -78,10 +80,13 @@ def test_a_residual_block_stays_channels_last(prefer, kernel):
     fast = check(
         Lambda(block, *layers), torch.randn(2, 3, 9, 10), others=[torch.randn(1, 3, 21, 6)]
     )
-    assert [step.partition(" ")[2] for step in steps(fast)[1:-1]] == [
-        *["+ relu"] * 2,
-        *["+ add + relu"] * 2,
-    ]
+    # oneDNN takes the addend and leaves ReLU to a pass. Our kernels take both.
+    theirs = ["convolution", "relu"], ["convolution + add", "relu"]
+    ours = ["conv + relu"], ["conv + add + relu"]
+    pointwise, spatial = (ours if kernel == name else theirs for name in ("own", "winograd"))
+    # The image is reordered on the way in, and on the way out unless a pass writes it.
+    inside = steps(fast)[1 : -1 if kernel == "own" else None]
+    assert inside == [*theirs[0], *pointwise[0], *spatial[1], *pointwise[1]]
     assert ("winograd" in kernels(fast)) == (kernel == "winograd")
 
 

@@ -20,11 +20,10 @@ def name(request, prefer):
     return "linear" if request.param == "own" else request.param
 
 
-def test_any_batch(name, library):
+def test_any_batch(name):
     others = [torch.randn(rows, 45) for rows in (0, 1, 2, 17, 70, 301)]
     fast = check(nn.Sequential(nn.Linear(45, 67), nn.ReLU()), torch.randn(5, 45), others=others)
-    is_peeled = name == "inner_product" and library.isa in ("sse41", "avx")
-    assert steps(fast) == ([name, "relu"] if is_peeled else [f"{name} + relu"])
+    assert steps(fast) == ([name, "relu"] if name == "inner_product" else [f"{name} + relu"])
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(0, 3), (1, 1), (1, 40), (300, 1), (2100, 30)])
