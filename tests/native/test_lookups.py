@@ -58,7 +58,8 @@ def test_reduction_over_terms(threads, reduction, layout, wide):
 @pytest.mark.parametrize("length", [1, 2, 9, 26, 300])
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
 def test_skipped_ids_do_not_count(threads, reduction, length):
-    table, ids, slots = torch.randn(3, 270), torch.randint(3, (40, length)), Slots()
+    table = torch.randint(-999, 999, (3, 270)).float()  # whose sums are exact in any order
+    ids, slots = torch.randint(3, (40, length)), Slots()
     field = [term(slots, table, ids[:, None], skip=1)], reduction, slots.out((40, 1, 270))
     expected = F.embedding_bag(ids, table, mode=reduction, padding_idx=1)
     assert_close(slots.run(native.lookups([field], [], threads))[:, 0], expected)

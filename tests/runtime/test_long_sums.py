@@ -64,9 +64,9 @@ PRODUCTS = {
     "linear": lambda data: (Lambda(F.linear, data(32, 4096)), data(100, 4096)),
     "attention": lambda data: (
         Lambda(F.scaled_dot_product_attention),
-        data(1, 1, 4, 8),
-        with_outlier(data(1, 1, 30_000, 8), 2, 1.0),
-        data(1, 1, 30_000, 8),
+        data(1, 2, 8, 16),
+        with_outlier(data(1, 2, LONG, 16), 2, 1.0),
+        data(1, 2, LONG, 16),
     ),
 }
 
