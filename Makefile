@@ -30,12 +30,16 @@ lint: $(DEV)
 	PYTHONPATH=patterns $(BIN)/lint-imports
 
 GRAPHS ?= 20000
+REAL_GRAPHS ?= 2000
 FUZZ_SECONDS ?= 1800
 FINDINGS = -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/
 
 fuzz: $(DEV)-fuzz $(BUILT)
 	$(BIN)/python -m pytest $(PARALLEL) -m slow tests/differential
 	$(BIN)/python -m tests.differential --graphs $(GRAPHS) $(ARGS)
+	$(BIN)/python -m tests.differential --graphs $(REAL_GRAPHS) --real-sizes $(ARGS)
+	$(BIN)/python -m tests.differential.planted
+	$(BIN)/python -m tests.differential.planted --real-sizes
 	mkdir -p build/fuzz/saved_file build/fuzz/request_body
 	$(BIN)/python -m fuzz.saved_file build/fuzz/saved_file $(FINDINGS)
 	$(BIN)/python -m fuzz.request_body build/fuzz/request_body $(FINDINGS)

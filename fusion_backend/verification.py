@@ -2,26 +2,31 @@
 
 A second program keeps the values around every fused node. Keeping them changes how buffers are
 shared and layers merged, so the outputs of the real program are checked too.
+
+A tolerance as wide as the roundings of 16 bits or int8 would hide an error of several per cent.
+So there each node is checked, fused or not, and torch makes the same roundings as it does. The
+outputs cannot be held so closely, since one rounding that tips the other way tips others in turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from fusion_backend.calling.tensors import is_torch
 from fusion_backend.errors import FusionError
-from fusion_backend.frontend.arrays import to_array, to_tensor
+from fusion_backend.frontend.arrays import to_array, to_tensor, torch_dtype
+from fusion_backend.frontend.readings import Unrounded
 from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.inline import inline
-from fusion_backend.graph.ops import INT8_OPS
+from fusion_backend.graph.int8 import BYTES
+from fusion_backend.graph.ops import INT8_OPS, OPS
 from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.program import Program, as_numbers
-
-# Of the largest value: what rounding a layer's input to int8, row by row, may move its result by.
-_ROUNDED_ROWS = 0.03
+from fusion_backend.runtime.rewrites import open_fused_nodes
+from fusion_backend.runtime.rewrites.precision import write_out_roundings
 
 
 class Verifier:
@@ -31,94 +36,141 @@ class Verifier:
         # One of its own, so that the report shows none of this.
         self._machine = machine = Machine(theirs.options, theirs.check_shapes)
         self._graph, self._program = graph, program
+        unfused = _unfused(graph)
+        self._precision = _precision(unfused)
+        is_low = self._precision != torch.float64
+        checked = (x for x in graph.nodes if x.subgraph or (is_low and _computes(x)))
+        parts = {node: _alone(node, graph) for node in checked}
         self._checks = {
-            node: _Check(node.subgraph, Graph(node.inputs, [node]), machine)
-            for node in graph.nodes
-            if node.subgraph and _is_repeatable(node.subgraph) and all(map(_is_plain, node.inputs))
+            node: _Check(part, machine)
+            for node, part in parts.items()
+            if _is_repeatable(part) and all(map(_is_plain, node.inputs))
         }
-        around = (x for node in self._checks for x in (*node.inputs, *self._results(node).values()))
-        self._kept = [x for x in dict.fromkeys(around) if not x.is_constant]
+        around = (x for node in self._checks for x in (*parts[node].inputs, *parts[node].outputs))
+        self._kept = list(dict.fromkeys(around))
         watched = Graph(graph.inputs, [*self._kept, *graph.outputs])
         self._watched = Program(watched, machine, native=True)
-        self._whole = _Check(graph, graph, machine) if _is_repeatable(graph) else None
+        self._whole = Program(unfused, machine, native=False) if _is_repeatable(graph) else None
 
     def run(self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> list[Any]:
         inputs, found_sizes = list(map(_tensor, tensors)), dict(sizes)
         found = self._watched.run(inputs, found_sizes, True)
         values = dict(zip(self._kept, found, strict=False))
         for node, check in self._checks.items():
-            given = [to_tensor(x.value) if x.is_constant else values[x] for x in node.inputs]
-            answers = {index: values[x] for index, x in self._results(node).items()}
+            given = [values[x] for x in check.graph.inputs]
+            answers = [values[x] for x in check.graph.outputs]
             difference = check.difference(given, found_sizes, answers)
-            if difference and any(x.dtype in ("uint8", "int8") for x in node.inputs):
+            if difference and any(x.dtype in BYTES for x in node.inputs):
                 # A NaN passes between int8 nodes, though the bytes that were kept cannot show it.
-                answers = self._run_alone(node, given, found_sizes)
+                alone = Program(check.graph, self._machine, native=True)
+                answers = alone.run(given, dict(found_sizes), True)
                 difference = check.difference(given, found_sizes, answers)
-            if difference:
+            if difference := difference or check.difference_of_bodies(given, found_sizes):
                 raise FusionError(_blame(node, difference[1]))
 
-        if self._whole is None:  # a random draw, or an op's effect, must happen once
+        if (whole := self._whole) is None:  # a random draw, or an op's effect, must happen once
             outputs = found[len(self._kept) :]
             outputs = [to_array(x) if is_torch(x) and not as_torch else x for x in outputs]
             return as_numbers(outputs, self._graph.outputs)
         outputs = self._program.run(tensors, dict(sizes), as_torch)
-        pairs = enumerate(zip(outputs, self._graph.outputs, strict=True))
-        answers = {index: _tensor(x) for index, (x, node) in pairs if _is_plain(node)}
-        if difference := self._whole.difference(inputs, sizes, answers):
+        places = [index for index, node in enumerate(self._graph.outputs) if _is_plain(node)]
+
+        def compute() -> list[Any]:
+            expected = whole.run(inputs, dict(sizes), True)
+            return [expected[index] for index in places]
+
+        answers = [_tensor(outputs[index]) for index in places]
+        if difference := Reference(compute, self._precision).difference(answers):
             raise FusionError(
                 "FUSION_VERIFY: each fused node agrees with its subgraph, but the model's output "
-                f"{self._graph.outputs[difference[0]].name} {difference[1]}. "
+                f"{self._graph.outputs[places[difference[0]]].name} {difference[1]}. "
                 "FUSION_SUBGRAPH_BACKEND=NONE runs the model in torch"
             )
         return outputs
 
-    def _run_alone(self, node: Node, given: list[Any], sizes: dict[str, int]) -> dict[int, Any]:
-        values = {
-            x: value for x, value in zip(node.inputs, given, strict=True) if not x.is_constant
-        }
-        results = self._results(node)
-        program = Program(Graph(values, results.values()), self._machine, native=True)
-        return dict(zip(results, program.run([*values.values()], dict(sizes), True), strict=True))
-
-    def _results(self, node: Node) -> dict[int, Node]:
-        """The nodes that hold its values, by their places among the subgraph's outputs."""
-        if node.dtype != dtypes.TUPLE:
-            return {0: node} if _is_plain(node) else {}
-        return {x.attrs["index"]: x for x in self._graph.readers(node) if _is_plain(x)}
-
 
 class _Check:
-    """`graph` in torch, as the reference for `fused`, which computes the same."""
+    """The graph of one node in torch, as the reference for what it gives natively."""
 
-    def __init__(self, graph: Graph, fused: Graph, machine: Machine) -> None:
-        unfused = inline(graph, lambda node: node.subgraph, rename=False)
-        self._program = Program(unfused, machine, native=False)
-        inside = list(every_node(fused))
-        ops, types = {x.op for x in inside}, {x.dtype for y in inside for x in (y, *y.inputs)}
-        self._is_int8, self._rounds_rows = not ops.isdisjoint(INT8_OPS), "round_rows" in ops
-        self._precision = torch.float16 if "float16" in types else torch.float64
-        if "bfloat16" in types or (self._is_int8 and len(fused.nodes) > 1):
-            self._precision = torch.bfloat16  # whose step is about that of int8
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self.graph = graph
+        unfused = _unfused(graph)
+        self._unfused = self._reference = Program(unfused, machine, native=False)
+        self._rounds = _precision(unfused) != torch.float64
+        self._bodies: Program | None = None
+        if _low_floats(_values(unfused)):
+            # Where a fused node rounds to 16 bits is said by its body, and not by its subgraph.
+            opened = open_fused_nodes(graph, safe=machine.options.safe_accumulation)
+            rounded = write_out_roundings(opened, with_kernels=())
+            self._reference = Program(_unfused(rounded), machine, native=False)
+            bodies = inline(graph, _body, rename=False)
+            self._bodies = Program(bodies, machine, native=False)
+            self._precision = _precision_of_folding(bodies, unfused)
 
     def difference(
-        self, inputs: Sequence[Any], sizes: dict[str, int], answers: dict[int, Any]
+        self, inputs: Sequence[Any], sizes: dict[str, int], answers: Sequence[Any]
     ) -> tuple[int, str] | None:
-        if self._is_int8 and not all(x.isfinite().all() for x in inputs):
-            return None  # no int8 step stands for a NaN or an infinity
-
         def compute() -> list[Any]:
-            outputs = self._program.run(inputs, dict(sizes), True)
-            return [outputs[index] for index in answers]
+            return self._reference.run(inputs, dict(sizes), True)
 
-        found = Reference(compute, self._precision, self._slack).difference([*answers.values()])
-        return found and (list(answers)[found[0]], found[1])
+        return Reference(compute, same_roundings=self._rounds).difference(answers)
 
-    def _slack(self, value: torch.Tensor) -> float:
-        if not (self._is_int8 and value.numel()):
-            return 0
-        step = 1 if value.dtype in (torch.uint8, torch.int8) else 0
-        largest = float(value.double().nan_to_num(0, 0, 0).abs().max())
-        return step + self._rounds_rows * _ROUNDED_ROWS * largest
+    def difference_of_bodies(
+        self, inputs: Sequence[Any], sizes: dict[str, int]
+    ) -> tuple[int, str] | None:
+        """Hold bodies in 16 bits to their subgraphs, with the roundings left out of both."""
+        if self._bodies is None:
+            return None
+
+        def unrounded(program: Program) -> list[Any]:
+            with Unrounded():
+                return program.run(inputs, dict(sizes), True)
+
+        reference = Reference(lambda: unrounded(self._unfused), self._precision)
+        return reference.difference(unrounded(self._bodies))
+
+
+def _computes(node: Node) -> bool:
+    """Whether it is an op of the table that makes new numbers in each call."""
+    reads_data = not all(x.is_constant for x in node.inputs)
+    return node.op in OPS and node.op != "getitem" and node.kind != "view" and reads_data
+
+
+def _alone(node: Node, graph: Graph) -> Graph:
+    """A graph of that node, and of those that hold its results."""
+    results = graph.readers(node) if node.dtype == dtypes.TUPLE else [node]
+    inputs = (x for x in dict.fromkeys(node.inputs) if not x.is_constant)
+    return Graph(inputs, filter(_is_plain, results))
+
+
+def _unfused(graph: Graph) -> Graph:
+    return inline(graph, lambda node: node.subgraph, rename=False)
+
+
+def _body(node: Node) -> Graph | None:
+    return node._fusion.body if node._fusion else None
+
+
+def _values(graph: Graph) -> Iterator[Node]:
+    return (x for node in graph.nodes for x in (node, *node.inputs))
+
+
+def _precision(graph: Graph) -> torch.dtype:
+    """The coarsest dtype that it rounds to, or float64 if none is below float32."""
+    if any(node.op in INT8_OPS for node in graph.nodes):
+        return torch.int8
+    return torch_dtype(min(_low_floats(_values(graph)), default="float64"))
+
+
+def _low_floats(nodes: Iterable[Node]) -> set[str]:
+    return {node.dtype for node in nodes} & dtypes.LOW_FLOATS
+
+
+def _precision_of_folding(bodies: Graph, unfused: Graph) -> torch.dtype:
+    """A weight that is stored in 16 bits was rounded after an op was folded into it."""
+    stored = _low_floats(x for x in _values(bodies) if x.is_constant)
+    is_folded = stored and unfused.op_counts() - bodies.op_counts()
+    return torch_dtype(min(stored)) if is_folded else torch.float64
 
 
 def _is_repeatable(graph: Graph) -> bool:
@@ -134,8 +186,9 @@ def _tensor(value: Any) -> Any:
 
 
 def _blame(node: Node, difference: str) -> str:
-    assert node._fusion is not None
     where = f" ({node.module_path})" if node.module_path else ""
+    if node._fusion is None:
+        return f"FUSION_VERIFY: {node.name}{where} differs from torch: it {difference}"
     return (
         f"FUSION_VERIFY: {node.name}{where} differs from its subgraph: it {difference}. "
         f"FUSION_DISABLE_PATTERNS={node._fusion.pattern} turns its pattern off"

@@ -10,9 +10,14 @@ from torch import nn
 import fusion_backend as fb
 from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.plugin import FusedOp
+from fusion_backend.runtime import low_precision
 from fusion_backend.runtime.builder import PlanBuilder
+from fusion_patterns import folding
+from tests.differential import planted
+from tests.differential.blocks import write_program
+from tests.differential.real_sizes import write_real_program
 from tests.differential.recorder import in_place_of_export
-from tests.helpers import Lambda, randomise
+from tests.helpers import Lambda, needs_onednn, randomise
 
 
 @pytest.fixture(autouse=True)
@@ -84,13 +89,78 @@ def test_a_fault_between_nodes_shows_in_the_outputs(monkeypatch):
         fast(x)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-def test_rounding_raises_no_alarm(precision):
+@pytest.mark.parametrize("precision", planted.ERRORS)
+def test_an_error_in_one_layer_is_caught(precision):
+    found = planted.outcomes(write_program, precision, 12)
+    found += planted.outcomes(write_real_program, precision, 2)
+    assert found["caught"] >= 11, found
+    assert found["missed"] <= 1, found
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_an_error_in_a_pattern_is_caught_in_16_bits(precision, monkeypatch):
+    model = randomise(nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)))
+    x, scale = torch.randn(3, 8), folding._scale_outputs
+    optimized(model, x, precision=precision)(x)
+    monkeypatch.setattr(folding, "_scale_outputs", lambda *a, **k: scale(*a, **k) * 1.003)
+    with pytest.raises(fb.FusionError, match=r"fully_connected_0 .*differs"):
+        optimized(model, x, precision=precision)(x)
+
+
+def test_a_batch_norm_that_is_folded_into_stored_16_bit_weights_raises_no_alarm():
+    model = randomise(nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU()))
+    x = torch.randn(2, 8, 9, 9)
+    fused = fb.capture(model, x, dynamic_shapes={}).get_backend_symbol("ONEDNN")
+    fast = fb.amp.convert_symbol(fused, "bfloat16", cast_params_offline=True).bind()
+    torch.testing.assert_close(fast(x), model(x), atol=0.05, rtol=0)
+
+
+@needs_onednn
+def test_a_layer_that_tables_are_folded_through_rounds_once_at_its_end():
+    layers = nn.Sequential(nn.Embedding(9, 32), nn.Linear(32, 64, bias=False), nn.Tanh())
+    model, ids = randomise(layers), torch.arange(9)
+    torch.testing.assert_close(
+        optimized(model, ids, precision="bfloat16")(ids), model(ids), atol=0.02, rtol=0
+    )
+
+
+def test_a_sum_in_another_order_may_tip_a_rounding_and_no_more():
+    """As bfloat16 instructions do: they add pairs of products in float32, and drop subnormals."""
+    x, weight = (torch.randn(size, 4096).bfloat16().float() for size in (64, 256))
+    x[0] = 2.0**-130
+    reference = Reference(lambda: [(x @ weight.T).bfloat16()], same_roundings=True)
+    pairs = zip(x.where(x.abs() > 2.0**-127, 0).split(2, 1), weight.split(2, 1), strict=True)
+    total = sum(a @ b.T for a, b in pairs)
+    assert not torch.equal(total.bfloat16()[1:], reference.values[0][1:])
+    assert reference.difference([total.bfloat16()]) is None
+    assert reference.difference([(total * 1.003).bfloat16()])
+
+
+@needs_onednn
+def test_values_that_are_stored_in_16_bits_raise_no_alarm(monkeypatch):
+    """A CPU with the instructions stores them so. On any other, its layers then widen them."""
+    monkeypatch.setattr(low_precision, "has_kernels", lambda library, dtype: dtype == "bfloat16")
+    assert planted.outcomes(write_program, "bfloat16", 8, first=100)["caught"] >= 6
+
+
+@pytest.mark.parametrize(
+    ("precision", "error"), [("float32", 1e-5), ("bfloat16", 0.15), ("float16", 0.02)]
+)
+def test_rounding_raises_no_alarm(precision, error):
     layer = nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True)
     model = Lambda(lambda x, net: ((y := net(x)), (y * 8).floor()), nn.Sequential(layer, layer))
     x = torch.randn(4, 9, 32)
     fast = optimized(randomise(model), x, precision=precision)
-    torch.testing.assert_close(fast(x)[0], model(x)[0], atol=0.15, rtol=0)
+    torch.testing.assert_close(fast(x)[0], model(x)[0], atol=error, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_roundings_that_tip_others_through_many_layers_raise_no_alarm(precision):
+    layers = [x for _ in range(10) for x in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
+    model = randomise(Lambda(lambda x, net: (y := net(x), y.argmax(1)), nn.Sequential(*layers)))
+    x = torch.randn(4, 32, 20, 20)
+    answer = planted.converted(model, (x,), precision).bind()(x)[0]
+    assert (answer - model(x)[0]).norm() < 0.05 * answer.norm()
 
 
 def test_an_overflow_that_only_the_unfused_nodes_have_raises_no_alarm():
@@ -129,11 +199,36 @@ def test_a_nan_in_another_reading_excuses_no_number():
     assert Reference(lambda: [nn.functional.gelu(x)]).difference([torch.zeros(2)])
 
 
-def test_trials_that_give_no_number_condemn_none():
-    x = torch.tensor([0.3], dtype=torch.float64)
-    reference = Reference(lambda: [(x.sqrt() == x.sqrt()).log() + 5])
+def test_trials_that_give_no_number_excuse_only_what_is_near():
+    x = torch.full([9], 0.3)
+    reference = Reference(lambda: [(x.sqrt() == x.sqrt()).log().sum(0, True) + 5])
     assert reference.values == [5]
     assert reference.difference([torch.tensor([5.001])]) is None
+    assert reference.counts == {"compared": 1, "within noise": 0, "excused": 1}
+    assert reference.difference([torch.tensor([5.1])])
+
+
+def test_a_nan_that_noise_can_cure_excuses_only_the_numbers_that_the_trials_gave():
+    x = torch.tensor([0.3])
+    reference = Reference(lambda: [(x * 3 - 0.9000002).sqrt() + 2])
+    assert reference.values[0].isnan()
+    assert reference.difference([torch.tensor([2.0])]) is None
+    assert reference.difference([torch.tensor([2.1])])
+
+
+def test_an_overflow_that_noise_can_cure_excuses_only_large_numbers():
+    x = torch.tensor([88.72285])
+    reference = Reference(lambda: [(x * 1.0000001).exp()])
+    assert reference.values == [math.inf]
+    assert reference.difference([torch.tensor([3.4e38])]) is None
+    assert reference.difference([torch.tensor([1e38])])
+
+
+def test_a_long_sum_may_be_more_exact_than_eagers_and_not_far_less():
+    x = torch.full((1, 1, 300, 300), 0.7)
+    reference = Reference(lambda: [nn.functional.avg_pool2d(x, 300)])
+    assert reference.difference([x[..., :1, :1]]) is None
+    assert Reference(lambda: [x.mean((2, 3), True)]).difference(reference.values)
 
 
 def test_a_softmax_that_loses_subnormals_raises_an_alarm():

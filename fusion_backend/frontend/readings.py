@@ -17,6 +17,7 @@ _HIDING_TRIAL, _SPREADING_TRIAL = 3, 4
 UNROUNDED_TRIAL = 5
 _NAN_TRIAL, _LIMIT_TRIAL = 6, 7
 _FLUSHING_TRIAL = 8
+_PRODUCTS = ("mm", "bmm", "addmm", "convolution")
 _IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
 
 
@@ -27,10 +28,11 @@ def other_result(trial: int, name: str, func: Any, args: Any, kwargs: Any) -> An
         is_huge = args[0].isinf() | (args[0] > torch.finfo(args[0].dtype).max / 2)
         limit = math.nan if trial == _NAN_TRIAL else args[0].relu()
         return torch.where(is_huge, limit, func(*args, **kwargs))
-    if name in ("mm", "bmm") and trial == _FLUSHING_TRIAL and args[0].is_floating_point():
-        # Fused attention, torch's too, has no subnormal weights.
+    if name in _PRODUCTS and trial == _FLUSHING_TRIAL and args[0].is_floating_point():
+        # Fused attention, torch's too, and bfloat16 instructions take a subnormal for 0.
         tiny = torch.finfo(torch.float32).tiny
-        return func(*(x.masked_fill(x.abs() < tiny, 0) for x in args), **kwargs)
+        args = pytree.tree_map_only(Tensor, lambda x: x.masked_fill(x.abs() < tiny, 0), args)
+        return func(*args, **kwargs)
     return None
 
 
@@ -41,7 +43,8 @@ class OtherAttention(TorchFunctionMode):
     """
 
     def __init__(self, trial: int) -> None:
-        self._hides, self._spreads = trial == _HIDING_TRIAL, trial == _SPREADING_TRIAL
+        # Several trials hide them, to show the noise in the numbers that then come out.
+        self._hides, self._spreads = trial % 8 == _HIDING_TRIAL, trial == _SPREADING_TRIAL
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

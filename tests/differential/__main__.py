@@ -17,13 +17,15 @@ import torch
 
 from fusion_backend.runtime import memory
 from tests.differential.blocks import write_program
-from tests.differential.check import check, unreached
+from tests.differential.check import check, shares, unreached
+from tests.differential.real_sizes import write_real_program
 
 
 def main():
     parser = argparse.ArgumentParser(description="Check random models against eager.")
     parser.add_argument("--first", type=int, default=0, help="the first graph's seed")
     parser.add_argument("--graphs", type=int, default=20_000)
+    parser.add_argument("--real-sizes", action="store_true", help="draw layers of real sizes")
     parser.add_argument(
         "--export-every",
         type=int,
@@ -38,9 +40,10 @@ def main():
     memory.GUARD_BYTES = memory.ALIGNMENT
     gc.freeze()
 
+    write = write_real_program if arguments.real_sizes else write_program
     reached, sources, failed = Counter(), set(), []
     for done, seed in enumerate(range(arguments.first, arguments.first + arguments.graphs), 1):
-        program = write_program(random.Random(seed))
+        program = write(random.Random(seed))
         sources.add(hash(repr(program)))
         try:
             reached += check(program, exported=seed % arguments.export_every == 0)
@@ -51,13 +54,17 @@ def main():
             print(f"{done} graphs, {len(failed)} failed, {time.process_time():.0f} s", flush=True)
 
     for name, count in sorted(reached.items()):
-        print(f"{count:9,} {name}")
+        print(f"{count:14,} {name}")
     print(
         f"{arguments.graphs} graphs, {len(sources)} distinct, in {time.process_time():.0f} s of CPU"
     )
-    print(f"Patterns that no graph reached: {', '.join(unreached(reached)) or 'none'}")
+    if not arguments.real_sizes:
+        print(f"Patterns that no graph reached: {', '.join(unreached(reached)) or 'none'}")
+    leniencies = dict(shares(reached))
+    for line, is_in_cap in leniencies.items():
+        print(line if is_in_cap else f"{line}: TOO MANY")
     print(f"Seeds that fail: {failed or 'none'}")
-    return bool(failed)
+    return bool(failed) or not all(leniencies.values())
 
 
 if __name__ == "__main__":

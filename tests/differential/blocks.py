@@ -49,7 +49,7 @@ def _number(w):
     return w.pick(2, 0.5, -1.5, 1, 0, -1, 0.875, 3.0)
 
 
-def _then_post_ops(w, x):
+def then_post_ops(w, x):
     for _ in range(w.pick(0, 1, 1, 2, 3)):
         x = w.pick(activation, arithmetic, arithmetic, residual, relu, unary)(w, x)
     return x
@@ -81,13 +81,13 @@ torch.addcmul({a}, {a}, {b}, value={n}); torch.lerp({a}, {b}, 0.25); {a} * ({b} 
 torch.div({a}, {b}, rounding_mode='trunc'); {a}.abs() ** {b}"""
 
 
-def _one_of(w, table, **names):
+def one_of(w, table, **names):
     return w.pick(*table.replace("\n", "; ").split("; ")).format(n=_number(w), **names)
 
 
 @block(3)
 def activation(w, x=None):
-    return w.let(_one_of(w, _ACTIVATIONS, x=x or w.tensor()))
+    return w.let(one_of(w, _ACTIVATIONS, x=x or w.tensor()))
 
 
 def relu(w, x):
@@ -96,7 +96,7 @@ def relu(w, x):
 
 @block(3)
 def unary(w, x=None):
-    return w.let(_one_of(w, _UNARY, x=x or w.tensor()))
+    return w.let(one_of(w, _UNARY, x=x or w.tensor()))
 
 
 @block(5)
@@ -104,7 +104,7 @@ def arithmetic(w, x=None):
     x = x or w.tensor()
     other, table = (_number(w), _ARITHMETIC) if w.chance(0.25) else (w.like(x), _OF_TENSORS)
     a, b = w.shuffled([x, other])
-    return w.let(_one_of(w, w.pick(_ARITHMETIC, table), a=a, b=b))
+    return w.let(one_of(w, w.pick(_ARITHMETIC, table), a=a, b=b))
 
 
 @block(2)
@@ -122,7 +122,7 @@ def integers(w):
     n = w.let(f"({x}.nan_to_num().clamp(-9, 9) * 3).long().to(torch.{dtype})")
     forms = """{x} + 3; {x} * {x} * 5; {x} // 4; {x} % -3; {x}.abs(); -{x}; {x}.clamp(1, 5); {x} / 2
 {x}.sum(-1); {x}.cumsum(0); {x} & 5; ~{x}; {x} > 2.5; {x} * 0.5; {x}.amax(0); {x}.bool().any(-1)"""
-    w.let(f"({_one_of(w, forms, x=n)}).float()")
+    w.let(f"({one_of(w, forms, x=n)}).float()")
 
 
 @block(1)
@@ -150,13 +150,13 @@ F.pad({x}, (1, 2), value={n}); F.pad({x}, (-1, 1, 2, 0)); F.pad({x}, (1, 1), mod
 @block(5)
 def view(w, x=None):
     x = x or w.tensor()
-    return w.let(_one_of(w, _VIEWS, x=x, a=w.axis(x), b=w.axis(x)))
+    return w.let(one_of(w, _VIEWS, x=x, a=w.axis(x), b=w.axis(x)))
 
 
 @block(2)
 def move(w):
     x = w.tensor()
-    w.let(_one_of(w, _MOVES, x=x, a=w.axis(x)))
+    w.let(one_of(w, _MOVES, x=x, a=w.axis(x)))
 
 
 @block(2)
@@ -170,7 +170,7 @@ def in_place(w):
 {x}.copy_({y})
 {x}[..., 0] = {n}; {x}.masked_fill_({y} > 0, {n}); {x}.sigmoid_(); {x}.sub_({y}); {x}[:1].zero_()"""
     other = w.let(f"{w.like(target)} * 2")  # torch leaves an overlap with the target undefined
-    w.do(_one_of(w, forms, x=target, y=other))
+    w.do(one_of(w, forms, x=target, y=other))
     w.let(f"{x} + 1")
 
 
@@ -198,7 +198,7 @@ def reduction(w):
 {x}.mean((0, -1), {k}); {x}.norm(2, {a}, {k}); {x}.norm(1, {a}, {k}); {x}.var({a}, keepdim={k})
 {x}.std({a}, correction=0); {x}.max({a}, {k}).values; {x}.logsumexp({a}, {k}); {x}.softmax({a})
 {x}.softmax({a}); {x}.log_softmax({a}); {x}.cumsum({a}); {x} - {x}.mean({a}, True)"""
-    w.let(_one_of(w, forms, x=x, a=w.axis(x), k=w.pick(False, True)))
+    w.let(one_of(w, forms, x=x, a=w.axis(x), k=w.pick(False, True)))
 
 
 @block(2)
@@ -207,7 +207,7 @@ def only_in_torch(w):
     forms = """{x}.atan(); {x}.sort({a}).values; {x}.cumprod({a}); {x}.sinh()
 {x}.topk(1, {a}).values
 {x}.argmax({a}) + 0.5; {x}.prod({a}); {x}.diagonal(0, 0, -1); {x}.unfold(-1, 2, 1)"""
-    w.let(_one_of(w, forms, x=x, a=w.axis(x)))
+    w.let(one_of(w, forms, x=x, a=w.axis(x)))
 
 
 # Layers
@@ -231,7 +231,7 @@ def fully_connected(w, x=None):
         y = w.let(f"F.linear({x}, {w.input(width, depth)}, {w.pick(None, w.constant(width))})")
     else:
         y = w.let(f"{w.part(f'nn.Linear({depth}, {width}, bias={not w.chance(0.25)})')}({x})")
-    return _then_post_ops(w, _batch_norm(w, y) if w.chance(0.15) else y)
+    return then_post_ops(w, _batch_norm(w, y) if w.chance(0.15) else y)
 
 
 @block(2)
@@ -255,7 +255,7 @@ def _batch_norm(w, x):
 
 @block(1)
 def batch_norm(w):
-    _then_post_ops(w, _batch_norm(w, w.tensor(lambda x: x.has_fixed(1), w.batch, w.width())))
+    then_post_ops(w, _batch_norm(w, w.tensor(lambda x: x.has_fixed(1), w.batch, w.width())))
 
 
 @block(6)
@@ -286,7 +286,7 @@ def conv(w):
     if w.chance(0.15):  # tied weights, as an autoencoder's are
         other = "conv_transpose" if kind == "Conv" else "conv"
         y = w.let(f"F.{other}{rank}d({y}, {layer}.weight, None, {stride}, groups={groups})")
-    _then_post_ops(w, _batch_norm(w, y) if w.chance(0.35) else y)
+    then_post_ops(w, _batch_norm(w, y) if w.chance(0.35) else y)
 
 
 @block(2)
@@ -296,10 +296,21 @@ def pool(w):
     window = f"{w.pick(2, 3)}, {w.pick(2, 1, 3)}, {w.pick(0, 1)}, ceil_mode={w.chance(0.3)}"
     forms = """F.max_pool{r}d({x}, {window}); F.max_pool{r}d({x}, {window}, dilation=2)
 F.avg_pool{r}d({x}, {window}); F.avg_pool{r}d({x}, {window}, count_include_pad=False)
-F.adaptive_avg_pool{r}d({x}, {size}); F.adaptive_max_pool{r}d({x}, {size})
-F.interpolate({x}, scale_factor=2); F.interpolate({x}, scale_factor=2, mode='{smooth}')"""
-    smooth = ("linear", "bilinear", "trilinear")[rank - 1]
-    w.let(_one_of(w, forms, x=x, r=rank, window=window, size=w.pick(1, 2, 3), smooth=smooth))
+F.adaptive_avg_pool{r}d({x}, {size}); F.adaptive_max_pool{r}d({x}, {size})"""
+    w.let(one_of(w, forms, x=x, r=rank, window=window, size=w.pick(1, 2, 3)))
+
+
+@block(1)
+def resize(w, x=None):
+    """Under a factor of 1.1, a short side keeps its size."""
+    x = x or _image(w, w.pick(2, 2, 1, 3))
+    smooth = {3: ["linear"], 4: ["bilinear", "bicubic", "bicubic"], 5: ["trilinear"]}[x.rank]
+    mode = w.pick("nearest", "nearest-exact", *smooth * 2)
+    factors = tuple(w.pick(2.0, 1.0, 1.1, 0.5, 1.7) for _ in x.shape[2:])
+    sizes = tuple(w.pick(12, 1, 6, 11, size[0]) for size in x.shape[2:])
+    target = w.pick(f"scale_factor={factors[0]}", f"scale_factor={factors}", f"size={sizes}")
+    corners = w.pick(False, False, True) if mode in smooth else None
+    w.let(f"F.interpolate({x}, {target}, mode='{mode}', align_corners={corners})")
 
 
 @block(2)
@@ -334,7 +345,7 @@ def matmul(w):
     x = w.tensor(lambda x: x.rank > 1)
     batch = [w.pick(size, size, 1) for size in x.shape[:-2]][w.pick(0, 0, 1) :]
     other = f"{x}.mT" if w.chance(0.3) else w.input(*batch, x.shape[-1], w.width())
-    _then_post_ops(w, w.let(f"{x} @ {other}"))
+    then_post_ops(w, w.let(f"{x} @ {other}"))
 
 
 @block(4)
@@ -402,7 +413,7 @@ def norm(w, x=None):
 def group_norm(w):
     x = _image(w, w.pick(2, 1))
     groups = w.pick(1, x.size(1), 2)
-    _then_post_ops(w, w.let(f"{w.part(f'nn.GroupNorm({groups}, {x.size(1)})')}({x})"))
+    then_post_ops(w, w.let(f"{w.part(f'nn.GroupNorm({groups}, {x.size(1)})')}({x})"))
 
 
 @block(3)
@@ -427,7 +438,7 @@ def normalize(w):
     forms = """F.normalize({x}, dim={a}); {x} / {x}.norm(2, {a}, True); F.normalize({x}, 1, {a})
 {x} / {x}.norm(2, {a}); {x} / {x}.norm(2, {a}, True).clamp(0.5, 2)
 F.cosine_similarity({x}, {x} + 1, {a})"""
-    w.let(_one_of(w, forms, x=x, a=w.axis(x)))
+    w.let(one_of(w, forms, x=x, a=w.axis(x)))
 
 
 # Recommenders

@@ -14,7 +14,8 @@ class Call:
     """`sizes` says which of the program's sets of sizes. An example has no extreme value."""
 
     def __init__(self, program, sizes, *, is_example=False):
-        self.is_example, self.is_extreme, self.has_bad_id = is_example, False, False
+        self.sizes, self.is_example = sizes, is_example
+        self.is_extreme = self.has_bad_id = False
         self._notes = [f"{'the example' if is_example else 'a call'} of sizes {sizes}"]
         self._tensors, self._layouts = [], []
         seed = program.seed * 16 + sizes * 2 + is_example

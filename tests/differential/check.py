@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import random
-import re
 import tempfile
 import warnings
 from collections import Counter
@@ -19,6 +18,7 @@ from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.graph.graph import every_node
 from fusion_backend.runtime.tuner import Tuner
 from fusion_backend.subgraph import registry
+from tests.differential import refusals
 from tests.differential.calls import Call
 from tests.differential.programs import CALLS
 from tests.differential.recorder import in_place_of_export
@@ -31,16 +31,42 @@ _INT8 = {
     "quantize_embeddings": [False, True],
 }
 
+# What is let pass, of what, and the share that it may reach. A short run may pass that by a few.
+_CAPS = (
+    ("calls refused", "calls of free sizes", 0.08, 3),
+    ("bad ids that no output depends on", "calls with a bad id", 0.05, 3),
+    ("calibrations refused", "calibrations", 0.05, 3),
+    ("values within noise", "values compared", 0.03, 10_000),
+    ("values excused", "values compared", 0.0005, 1_000),
+)
+
 
 def check(program, *, exported):
     """Raises on a fault. Returns a count of what the model reached.
 
     An `exported` model is captured once, with free sizes. Any other is recorded at two fixed sizes.
     """
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        run = _Check(program)
+    reached, difference = Counter(), Reference.difference
+
+    def counted(reference, answers):
+        found = difference(reference, answers)
+        reached.update({f"values {name}": n for name, n in reference.counts.items()})
+        reference.counts.clear()
+        return found
+
+    counting = mock.patch.object(Reference, "difference", counted)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), counting:
+        run = _Check(program, reached)
         (run.with_free_sizes if exported else run.with_fixed_sizes)()
-    return run.reached
+    return reached
+
+
+def shares(reached):
+    """For each kind of leniency, a line with its share of a count, and whether it is in its cap."""
+    for part, whole, cap, grace in _CAPS:
+        count, total = reached[part], reached[whole]
+        line = f"{part}: {count:,} of {total:,} {whole}, {count / max(total, 1):.4%}"
+        yield f"{line} (the cap is {cap:.2%})", count <= cap * total + grace
 
 
 def unreached(reached):
@@ -54,11 +80,12 @@ def patterns_of(symbol):
 
 
 class _Check:
-    def __init__(self, program):
+    def __init__(self, program, reached):
         self.program, self.model = program, program.model()
-        self.random, self.reached = random.Random(program.seed), Counter()
+        self.random, self.reached = random.Random(program.seed), reached
         self.symbol = None  # as it was last captured
         self.eager = {}  # for each call
+        self.refused = set()  # the calls whose sizes the capture does not take
 
     def with_fixed_sizes(self):
         # A change in place mostly needs export after all, which is too slow to do twice.
@@ -81,10 +108,40 @@ class _Check:
         named = {"inputs": axes} if axes and self.random.random() < 0.7 else None
         symbol = self.symbol = fb.capture(self.model, example.inputs(), dynamic_shapes=named)
         self.expect(example, *(Call(self.program, sizes) for sizes in range(CALLS)))
+        self.justify_refusals(symbol.bind(threads=1))
         self.on_every_backend(symbol)
 
     def expect(self, *calls):
         self.eager = {call: self.reference(call) for call in calls}
+        self.reached["calls"] += len(calls)
+        self.reached["calls with a bad id"] += list(self.eager.values()).count(None)
+
+    def justify_refusals(self, fast):
+        """Every backend and precision may then refuse these calls, and no others."""
+        for call in [call for call in self.eager if call.sizes]:
+            self.reached["calls of free sizes"] += 1
+            try:
+                call.through(fast)
+            except fb.IdOutOfRangeError:
+                continue
+            except fb.InputError as error:
+                reason = refusals.of_sizes(self.program, call.sizes, error)
+                if not reason:
+                    raise AssertionError(f"{call}: refused for no reason: {error}") from error
+                self.refused.add(call)
+                self.reached.update(["calls refused", f"calls refused: {reason}"])
+
+    def outcome(self, name, fast, call):
+        """Its answers, or the kind of error where it was right to raise one."""
+        try:
+            return call.through(fast)
+        except fb.IdOutOfRangeError:
+            assert not self.eager[call], f"{name}, {call}: a good id was refused"
+            return "a bad id"
+        except fb.InputError as error:
+            if call not in self.refused:
+                raise AssertionError(f"{name}, {call}: refused for no reason: {error}") from error
+            return "refused"
 
     def reference(self, call, precision=torch.float64):
         try:
@@ -122,17 +179,18 @@ class _Check:
         self.compare(str(options), fused.bind(threads=1, **options))
 
     def verified(self, fused):
-        self.compare("verified", _verifying(fused))
+        self.compare("verified", verifying(fused))
 
     def low_precision(self, fused):
         """Each node is held to its subgraph. bfloat16 cannot overflow, and is held to eager too."""
         dtype = self.random.choice(["bfloat16", "float16"])
-        fast = _verifying(fb.amp.convert_symbol(fused, dtype).get_backend_symbol("ONEDNN_AMP"))
+        low = fb.amp.convert_symbol(fused, dtype, cast_params_offline=self.random.random() < 0.3)
+        fast = verifying(low.get_backend_symbol("ONEDNN_AMP"))
         for call, reference in self.eager.items():
             if dtype == "bfloat16" and not call.is_extreme:
                 self.compare_call(dtype, fast, call, self.reference(call, torch.bfloat16))
             elif reference:
-                _outcome(call, fast)
+                self.outcome(dtype, fast, call)
         self.count(fast)
         self.compare_saved(fast)
 
@@ -140,17 +198,18 @@ class _Check:
         """Each node, and then the whole, is held to the same roundings in torch."""
         settings = {name: self.random.choice(options) for name, options in _INT8.items()}
         batches = [call.inputs() for call in self.eager if call.is_example]
+        self.reached["calibrations"] += 1
         try:
             symbol = fb.quantization.quantize_symbol(fused, batches, **settings)
         except fb.InputError as error:
-            if not re.search("gives NaN or inf|have no rows", str(error)):
+            if not refusals.of_calibration(self.program, error):
                 raise
             self.reached["calibrations refused"] += 1
             return
-        fast = _verifying(symbol.get_backend_symbol("ONEDNN_QUANTIZE"))
+        fast = verifying(symbol.get_backend_symbol("ONEDNN_QUANTIZE"))
         for call, reference in self.eager.items():
             if reference:
-                _outcome(call, fast)
+                self.outcome("int8", fast, call)
         self.count(fast)
         self.compare_saved(fast)
 
@@ -162,34 +221,26 @@ class _Check:
     def count(self, fast):
         reached = [f"pattern {name}" for name in patterns_of(fast.symbol)]
         reached += [f"kernel {x.kernel}" for x in fast.report().kernels if "torch:" not in x.kernel]
-        self.reached |= Counter(set(reached))
+        self.reached.update(set(reached) - self.reached.keys())
 
     def compare_call(self, name, fast, call, reference):
-        where = f"{name}, {call}"
-        try:
-            answers = call.through(fast)
-        except fb.IdOutOfRangeError:
-            assert not reference, f"{where}: a good id was refused"
-            self.reached["calls with a bad id"] += 1
-            return
-        except fb.InputError as error:
-            # Sizes that take another path through the model are refused, as is a slice cut short.
-            if call.is_example or not re.search(r" has size |^slice_\d+ cannot run", str(error)):
-                raise AssertionError(f"{where}: {error}") from error
-            self.reached["calls whose sizes were refused"] += 1
+        where, answers = f"{name}, {call}", self.outcome(name, fast, call)
+        if isinstance(answers, str):
             return
         if not reference:
             assert self.is_dead(call, answers), f"{where}: a bad id was let through"
-            self.reached["bad ids that no output depends on"] += 1
+            self.reached["bad ids that no output depends on"] += name == "ONEDNN"
             return
         if found := reference.difference(answers):
             label = [*self.program.outputs, *self.program.inputs][found[0]]
             raise AssertionError(f"{where}: {label} {found[1]}\n{fast.report()}")
         self.reached["calls compared"] += 1
+        # The inputs are compared too, but would only water down the shares of the outputs.
+        self.reached["values compared"] -= sum(x.numel() for x in call.inputs())
 
     def is_dead(self, call, answers):
         """Whether capture dropped the lookup of a bad id, and a NaN from it would do no harm."""
-        if isinstance(_outcome(call, self.symbol.bind(backend="NONE")), str):
+        if isinstance(self.outcome("NONE", self.symbol.bind(backend="NONE"), call), str):
             return False
         with mock.patch.object(F, "embedding", functools.partial(_nan_for_bad_ids, F.embedding)):
             reference = self.reference(call)
@@ -200,7 +251,7 @@ class _Check:
             fast.save(Path(folder) / "model.fused")
             loaded = fb.load(Path(folder) / "model.fused", threads=1)
             call = list(self.eager)[-1]
-            before, after = _outcome(call, fast), _outcome(call, loaded)
+            before, after = self.outcome("saved", fast, call), self.outcome("loaded", loaded, call)
         if isinstance(before, str) or isinstance(after, str):
             assert before == after, f"{before} became {after}"
         else:
@@ -214,14 +265,6 @@ def _nan_for_bad_ids(embedding, ids, table, *options):
     return rows.masked_fill(is_bad[..., None], math.nan)
 
 
-def _verifying(symbol):
+def verifying(symbol):
     with mock.patch.dict(os.environ, FUSION_VERIFY="1"):
         return symbol.bind(threads=1)
-
-
-def _outcome(call, model):
-    try:
-        return call.through(model)
-    except fb.InputError as error:
-        # A loaded graph's shapes are checked before it is lowered, and so refused in other words.
-        return "shapes refused" if "cannot run on the shapes" in str(error) else str(error)

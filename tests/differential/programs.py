@@ -14,7 +14,6 @@ from torch import nn
 from tests.helpers import Lambda, randomise
 
 CALLS = 3
-_MAX_ELEMENTS = 150_000
 _NAMES = {"torch": torch, "nn": nn, "F": nn.functional, "inf": math.inf, "nan": math.nan}
 _WIDTHS = (4, 3, 8, 1, 2, 5, 7, 13, 16, 17, 24, 32, 33, 67)
 
@@ -109,8 +108,8 @@ class Value:
 class Writer:
     """`random` makes every choice. The first of any options is the simplest, for shrinking."""
 
-    def __init__(self, random):
-        self.random, self.seed = random, random.randrange(2**20)
+    def __init__(self, random, max_elements=150_000):
+        self.random, self.seed, self._max_elements = random, random.randrange(2**20), max_elements
         self.inputs, self.parts, self.lines, self.values = {}, {}, [], []
         self._scopes = [dict(_NAMES) for _ in range(CALLS)]
         self._generator = torch.Generator().manual_seed(0)
@@ -140,7 +139,7 @@ class Writer:
 
     def input(self, *shape, **kind):
         name, spec = f"x{len(self.inputs)}", Input(tuple(map(fixed, shape)), **kind)
-        if any(math.prod(sizes) > _MAX_ELEMENTS for sizes in zip(*spec.shape, strict=True)):
+        if any(math.prod(sizes) > self._max_elements for sizes in zip(*spec.shape, strict=True)):
             raise Rejected
         self.inputs[name] = spec
         for call, scope in enumerate(self._scopes):
@@ -169,7 +168,8 @@ class Writer:
         name = f"v{len(self.lines)}"
         self.do(f"{name} = {expression}")
         results = [scope[name] for scope in self._scopes]
-        if len({x.dim() for x in results}) > 1 or any(x.numel() > _MAX_ELEMENTS for x in results):
+        is_large = any(x.numel() > self._max_elements for x in results)
+        if is_large or len({x.dim() for x in results}) > 1:
             self.lines.pop()
             raise Rejected
         return self._value(name, is_shared)
@@ -217,7 +217,7 @@ class Writer:
         made = [line.split(" = ")[0] for line in self.lines if re.match(r"v\d+ = ", line)]
         outputs = [name for name in made if name not in read] or made[-1:]
         while not outputs or self.chance(0.2):
-            outputs.append(self.pick(*self.values or [self.tensor()]).name)
+            outputs.append(self.pick(*self.values or [self.input(self.batch, 4)]).name)
         used = set(re.findall(r"\b[xp]\d+\b", " ".join([*self.lines, *outputs])))
         inputs, parts = (
             {name: x for name, x in table.items() if name in used}

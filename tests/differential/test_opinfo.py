@@ -1,7 +1,8 @@
-"""PyTorch's own samples of each operator. Each matches eager, or is declined with a reason."""
+"""PyTorch's own samples of each operator. Each matches eager, or is declined for a true reason."""
 
 import functools
 import itertools
+import re
 import warnings
 from collections import Counter
 
@@ -15,14 +16,45 @@ from fusion_backend.frontend.aten import CONVERTERS
 from fusion_backend.frontend.tolerance import Reference
 from fusion_backend.graph.ops import INT8_OPS, OPS
 from tests.differential.recorder import in_place_of_export
+from tests.helpers import needs_onednn
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), needs_onednn]
 
 # Their results are whatever the memory held.
 UNDEFINED = ("empty", "new_empty", "resize")
-REFUSALS = ("is in training mode", "as_strided reads", "branches on the values")
 # The first so many of an operator's samples. The other dtypes share most of float32's code.
 SAMPLES = {"float32": None, "int64": 12, "bool": 6, "uint8": 4, "bfloat16": 4, "float64": 2}
+# The least share of them that runs natively.
+NATIVE = {"float32": 0.67, "int64": 0.7, "bool": 0.87, "uint8": 0.73, "bfloat16": 0.8}
+NATIVE["float64"] = 0.36
+# Each reason to refuse or to decline, and what must then be among `Sample.facts`.
+REASONS = {
+    "is in training mode": "dropout|batch_norm|instance_norm|attention",
+    "its indices or statistics are used": "several results",
+    "it reduces a scalar|it names an axis of a scalar": "a scalar",
+    r"we have no ((?!float32)\w+) kernel for it": r"torch\.\1",
+    r"(?:it sums|we do not interpolate) in ((?!float32)\w+)": r"torch\.\1",
+    r"we have no norm of order (?![12](\.0)?$|inf)|we have no matrix norm": "norm",
+    "we have no kernel for it": r"batch_norm.*torch\.float64",
+    "it takes differences of differences": "diff",
+    "torch's own kernels differ on a factor that is not whole": "upsample",
+    "it has a divisor of its own": "avg_pool",
+    "it crops, or by a free amount": "pad",
+    "all its parts are empty": "an empty tensor",
+    "it writes with a step": "slice_scatter",
+    "its index has another rank": "gather",
+    "it writes by index, not by one mask": "index_put",
+    "it rolls the flattened tensor": "roll",
+    "it indexes by a mask": r"torch\.(bool|uint8)",
+    "it indexes the flattened tensor": "take_along_dim",
+    "it reduces no axis": r"aten\.(any|all)",
+    "it takes its statistics from the batch": "batch_norm",
+    "it takes a diagonal": "einsum",
+    "its integer divisor may be 0": "div|remainder",
+    "it has no NaN to replace": "nan_to_num",
+    "it takes the sign of a bool": r"torch\.bool",
+    "its epsilon is torch's choice": "rms_norm",
+}
 
 
 @functools.cache
@@ -35,11 +67,13 @@ def operators():
 class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.operators = set()
+        self.operators, self.tensors = set(), []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.operators.add(func)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        self.tensors += filter(torch.is_tensor, pytree.tree_leaves((args, result)))
+        return result
 
 
 class Sample:
@@ -73,6 +107,25 @@ class Sample:
         is_dense = all(x.layout == torch.strided for x in (*self.inputs, *results))
         return is_dense and results and {str(x) for x in calls.operators} <= CONVERTERS.keys()
 
+    def facts(self):
+        """What eager shows of it: the operators that it calls, their dtypes, and a few more."""
+        with torch._C._AutoDispatchBelowAutograd(), Calls() as calls:
+            results = self(*self.inputs)
+        found = [*calls.operators, *(x.dtype for x in calls.tensors)]
+        found += ["several results"] * (len(results) > 1)
+        found += ["a scalar"] * any(x.dim() == 0 for x in calls.tensors)
+        found += ["an empty tensor"] * any(x.numel() == 0 for x in calls.tensors)
+        return ", ".join(sorted(set(map(str, found))))
+
+    def justified(self, reason):
+        """The words in `reason` that are known, and true of this sample."""
+        facts = self.facts()
+        for words, fact in REASONS.items():
+            match = re.search(words, reason)
+            if match and re.search(fact.replace(r"\1", match[match.lastindex or 0]), facts):
+                return match[0]
+        raise AssertionError(f"{reason!r} is no known reason for a sample with {facts}")
+
 
 def samples(info, dtype):
     torch.manual_seed(0)
@@ -95,15 +148,13 @@ def outcome(sample, reached):
         with in_place_of_export():
             symbol = fb.capture(sample.__call__, sample.inputs, dynamic_shapes={})
     except fb.CaptureError as error:
-        if reason := next((x for x in REFUSALS if x in str(error)), None):
-            return f"refused: {reason}"
-        raise
+        return f"refused: {sample.justified(str(error))}"
     reached.update(symbol.op_counts())
     fast = symbol.bind(threads=1)
     difference = Reference(lambda: sample.through(sample)).difference(sample.through(fast))
     assert not difference, f"result {difference[0]} {difference[1]}"
-    assert all(entry.reason for entry in fast.report().torch_ops)
-    return f"declined: {fast.report().torch_ops[0].reason}" if fast.report().torch_ops else "native"
+    reasons = [sample.justified(entry.reason) for entry in fast.report().torch_ops]
+    return f"declined: {reasons[0]}" if reasons else "native"
 
 
 @pytest.mark.parametrize("dtype", SAMPLES)
@@ -118,7 +169,7 @@ def test_each_sample_matches_eager_or_is_declined(dtype):
                 faults.append(f"{name}\n    {error!r}")
     print(dtype, *(f"{count:6} {name}" for name, count in outcomes.most_common()), sep="\n")
     assert not faults, "\n".join(faults)
-    assert outcomes["native"] > 100
+    assert outcomes["native"] > max(100, NATIVE[dtype] * outcomes.total())
     if dtype == "float32":
         # At fixed sizes, the first two are folded into constants.
         assert OPS.keys() - reached == {"full", "arange", "amp_cast", *INT8_OPS}

@@ -1,17 +1,23 @@
 """Random models against eager, the same ones each time. `make fuzz` tries many more."""
 
 import contextlib
+import math
 import random
 from collections import Counter
 
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fusion_backend as fb
+from fusion_backend.calling.shapes import Limits
+from fusion_backend.frontend import tolerance
 from tests.differential.blocks import BLOCKS, write_program
 from tests.differential.calls import Call
-from tests.differential.check import check, patterns_of, unreached
+from tests.differential.check import check, patterns_of, shares, unreached
+from tests.differential.programs import Input, Program, fixed
+from tests.differential.real_sizes import LAYERS, write_real_program
 from tests.differential.recorder import in_place_of_export
 
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
@@ -45,6 +51,56 @@ def test_models_of_fixed_sizes(first):
 @given(programs())
 def test_exported_models_of_free_sizes(program):
     check(program, exported=True)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_layers_of_real_sizes(layer):
+    for seed in range(2):
+        check(write_real_program(random.Random(seed), layer), exported=False)
+
+
+def past_their_caps(programs, *, exported):
+    reached = sum((check(program, exported=exported) for program in programs), Counter())
+    return [line for line, is_in_cap in shares(reached) if not is_in_cap]
+
+
+def test_few_calls_are_refused_and_few_values_excused():
+    programs = [write_program(random.Random(seed)) for seed in range(10)]
+    assert not past_their_caps(programs, exported=True)
+
+
+def one_line(expression, batch):
+    inputs = {"x0": Input((batch, fixed(999)))}
+    return Program(inputs, {}, (f"v0 = {expression}",), ("v0",), seed=1)
+
+
+def refuse_batches_of(size, monkeypatch):
+    def check_limits(limits, tensors, check=Limits.check):
+        if len(tensors[0]) == size:
+            raise fb.InputError(f"input 'x', dimension 0 has size {size}; expected another")
+        return check(limits, tensors)
+
+    monkeypatch.setattr(Limits, "check", check_limits)
+
+
+def test_a_refusal_needs_a_reason(monkeypatch):
+    assert check(one_line("x0.split(2)[-1]", (4, 4, 7)), exported=True)["calls refused"] == 1
+    refuse_batches_of(7, monkeypatch)
+    with pytest.raises(AssertionError, match="refused for no reason"):
+        check(one_line("x0 + 1", (3, 4, 7)), exported=True)
+
+
+def test_too_many_refusals_fail_though_each_has_a_reason(monkeypatch):
+    refuse_batches_of(1, monkeypatch)
+    (line,) = past_their_caps([one_line("x0 + 1", (3, 1, 1))] * 2, exported=True)
+    assert line.startswith("calls refused: 4 of 4")
+
+
+def test_a_tolerance_that_excuses_too_much_fails(monkeypatch):
+    monkeypatch.setattr(tolerance._Bounds, "excuses", lambda *_: torch.tensor(True))
+    monkeypatch.setattr(tolerance, "_distance", lambda a, b: torch.full(a.shape, math.inf))
+    (line,) = past_their_caps([one_line("x0 + 1", fixed(3))], exported=False)
+    assert line.startswith("values excused")
 
 
 def example(program):

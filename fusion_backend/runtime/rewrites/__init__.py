@@ -27,14 +27,8 @@ def prepare(
     Unless all is to run in torch, each fused node's body takes its place. A node with a Python
     kernel stays. With `emulate`, int8 is computed in float32 even where it has kernels.
     """
-
-    def body(node: Node) -> Graph | None:
-        if safe and hides_a_reduction(node):
-            return node.subgraph
-        return node._fusion.body if node._fusion and not node._fusion.kernel else None
-
     if native:
-        graph = fold_amp_casts(inline(graph, body, rename=True))
+        graph = open_fused_nodes(graph, safe=safe)
     if any(node.op in INT8_OPS for node in graph.nodes):
         graph = keep_int8_tables(graph) if native else graph
         has_kernels = native and not emulate and has_int8_kernels(machine)
@@ -49,3 +43,12 @@ def prepare(
         graph = merge_sibling_layers(fold_tables(graph, machine)) if machine.library else graph
     with_kernels = machine.low_kernels if machine else set()
     return decompose_batch_norms(write_out_roundings(graph, with_kernels))
+
+
+def open_fused_nodes(graph: Graph, *, safe: bool) -> Graph:
+    def body(node: Node) -> Graph | None:
+        if safe and hides_a_reduction(node):
+            return node.subgraph
+        return node._fusion.body if node._fusion and not node._fusion.kernel else None
+
+    return fold_amp_casts(inline(graph, body, rename=True))

@@ -165,8 +165,9 @@ class _Folder:
             weight = derived(_take_columns, layer.input("weight"), constant(columns), shape=shape)
             source = self._typed(self._join(rest))
             other = layer.replace(inputs=(source, weight, *layer.inputs[2:]))
-        if other is None:
-            return self._typed(total)
+        if other is None and total.dtype == layer.dtype:
+            return total
+        other = other or constant(-0.0, "float32")  # a cast would round before the post-ops
         return self._in_layer(apply("add", other, total, dtype=layer.dtype))
 
     def _typed(self, node: Node) -> Node:
