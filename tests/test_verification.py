@@ -224,6 +224,14 @@ def test_an_overflow_that_noise_can_cure_excuses_only_large_numbers():
     assert reference.difference([torch.tensor([1e38])])
 
 
+def test_an_infinity_may_have_either_sign_only_where_noise_decides_its_zero():
+    x = torch.tensor([-5.2, -1])
+    reference = Reference(lambda: [1 / nn.functional.gelu(x).relu()])
+    near, far = reference.values[0].tolist()
+    assert reference.difference([torch.tensor([-near, far])]) is None
+    assert reference.difference([torch.tensor([near, -far])])
+
+
 def test_a_long_sum_may_be_more_exact_than_eagers_and_not_far_less():
     x = torch.full((1, 1, 300, 300), 0.7)
     reference = Reference(lambda: [nn.functional.avg_pool2d(x, 300)])

@@ -154,6 +154,7 @@ class _Bounds:
         is_near = (self._falls | (answer >= low - reach)) & (self._rises | (answer <= high + reach))
         is_unknown = has_pole | (self._losses > trials * 3 / 4) | self.value.isnan()
         has_crossed = has_pole & (low < 0) & (high > 0)  # and so may come from either side
+        is_lost = is_lost | (has_pole & ~low.isnan())  # a 0 within the noise may have either sign
         return torch.where(answer.isfinite(), (is_near & is_unknown) | has_crossed, is_lost)
 
 
