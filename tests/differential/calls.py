@@ -54,6 +54,8 @@ def _reversed(x):
 
 
 def _channels_last(x):
+    if x.dim() > 2 and x.shape[-1] == 1:  # on which torch's padded, strided 1x1 convolution crashes
+        return x.clone()
     axis = min(1, x.dim() - 1)
     return x.movedim(axis, -1).clone(memory_format=torch.contiguous_format).movedim(-1, axis)
 
