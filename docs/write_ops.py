@@ -4,8 +4,8 @@ import itertools
 import textwrap
 from pathlib import Path
 
-from fusion_backend.frontend.aten import CONVERTERS
-from fusion_backend.graph.ops import OPS, Op
+from fusion_backend.importers.torch.aten import CONVERTERS
+from fusion_backend.ops import OPS, Op
 
 PAGE = Path(__file__).with_name("ops.md")
 
@@ -26,10 +26,11 @@ reason.
 ## Our ops
 
 A `Symbol` is made of these, and they are what a [pattern](patterns.md) matches. An input with a `?`
-may be absent. [The table's source](../fusion_backend/graph/ops.py) says what the attributes mean.
+may be absent, and one with a `+` may be repeated. The last column is what
+[mixed precision](precision.md) does with the op by default.
 
-| Ops | Kind | Inputs | Attributes |
-|---|---|---|---|
+| Ops | Kind | Inputs | Attributes | Meaning | Precision |
+|---|---|---|---|---|---|
 {rows}
 """
 
@@ -46,9 +47,9 @@ def page() -> str:
 
 
 def _row(names: list[str], op: Op) -> str:
-    inputs = _code([name + "?" * (index >= op.required) for index, name in enumerate(op.inputs)])
-    inputs = inputs or ("" if op.kind == "source" else "any number")
-    return f"| {_code(names)} | {op.kind} | {inputs} | {_code(list(op.attrs))} |"
+    inputs = _code([x.name + x.arity for x in op.inputs])
+    cells = _code(names), op.kind, inputs, _code(list(op.attrs)), op.meaning, op.precision.value
+    return f"| {' | '.join(cells)} |"
 
 
 def _code(names: list[str]) -> str:

@@ -8,8 +8,7 @@ The names here, in `amp`, `quantization`, `plugin` and `testing` are public. All
 """
 
 from fusion_backend import amp, plugin, quantization, testing
-from fusion_backend.api import capture, compare, get_backend_symbol, optimize
-from fusion_backend.artifact import load
+from fusion_backend.api import capture, compare, get_backend_symbol, load, optimize
 from fusion_backend.errors import (
     ArtifactError,
     CaptureError,

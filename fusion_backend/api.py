@@ -1,11 +1,12 @@
 """The entry points."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fusion_backend import config
+from fusion_backend import artifact, config
 from fusion_backend.calling.interface import keep_outputs
-from fusion_backend.comparison import Comparison, Side, compare_sides
+from fusion_backend.checking.comparison import Comparison, Side, compare_sides
 from fusion_backend.model import FusedModel
 from fusion_backend.precision import Precision
 from fusion_backend.quantization.batches import Batch
@@ -29,7 +30,7 @@ def capture(
     the model leaves free stays free, unless `dynamic_shapes`, in torch.export's form, names those
     that do. `output_names` keeps those outputs and prunes the rest.
     """
-    from fusion_backend.frontend import capture as frontend  # the first use of torch
+    from fusion_backend.importers.torch import capture as frontend  # the first use of torch
 
     settings = config.resolve(options)
     graph, interface = frontend.capture(
@@ -65,7 +66,7 @@ def optimize(
     float32. The other arguments are those of `capture`. A low precision is measured against
     float32, on the example and on `calib_data`, and the report has its error.
     """
-    from fusion_backend.frontend.capture import with_example
+    from fusion_backend.importers.torch.capture import with_example
 
     chosen = Precision(precision, exclude, calib_data)
     options["backend"] = backend
@@ -80,6 +81,28 @@ def optimize(
         **options,
     )
     return chosen.bind(symbol, options, example)
+
+
+def load(path: str | os.PathLike[str], *, backend: str | None = None, **options: Any) -> FusedModel:
+    """Read a model that `FusedModel.save` wrote, and bind it to this machine.
+
+    It runs as it was saved, unless `backend`, `disable_patterns` or their variables say otherwise:
+    NONE rolls it back to torch. A file that cannot be read raises ArtifactError.
+    """
+    return load_file(path, {"backend": backend, **options})
+
+
+def load_file(
+    path: str | os.PathLike[str], options: Mapping[str, Any], descriptor: int | None = None
+) -> FusedModel:
+    """`descriptor` is that of a sealed copy of the file, and may be closed afterwards."""
+    settings = config.resolve(options)
+    chosen = [name for name, _ in choose_backends(settings)]
+    with artifact.reading(path, descriptor) as definition:
+        # To run a backend again could fuse more, and a variable left at ONEDNN must change nothing.
+        in_force = artifact.backends_in_force(definition._backends)
+        is_new = "backend" in settings.sources and not set(chosen) <= set(in_force)
+        return Symbol(**vars(definition)).bind(**{**options, "backend": chosen if is_new else None})
 
 
 def compare(

@@ -12,19 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusion_backend import config, native
+from fusion_backend import artifact, config, native
+from fusion_backend._util.locks import LockPerProcess
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import dtypes
-from fusion_backend.locks import LockPerProcess
-from fusion_backend.profile import Profile, TimedStep
-from fusion_backend.report import Report, fused_nodes
+from fusion_backend.report import Profile, Report, TimedStep, fused_nodes
+from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
-from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
-from fusion_backend.runtime.segment import as_words
+from fusion_backend.runtime.segment import as_raw_bits
 
 if TYPE_CHECKING:
     import torch
@@ -45,13 +44,13 @@ class FusedModel:
         options = {**options, "safe_accumulation": bool(symbol._safe_accumulation)}
         self._symbol, self._options = symbol, options
         self._interface = interface = symbol._interface
-        self._machine = Machine(config.resolve(options), symbol._shape_check())
-        self._program = Program(symbol._graph, self._machine, native=symbol._is_native)
+        self._context = Context(config.resolve(options), symbol._shape_check())
+        self._program = Program(symbol._graph, self._context, native=symbol._is_native)
         self._verifier = None
-        if self._machine.options.verify and symbol._is_native:
-            from fusion_backend.verification import Verifier  # which needs torch
+        if self._context.options.verify and symbol._is_native:
+            from fusion_backend.checking.verification import Verifier  # which needs torch
 
-            self._verifier = Verifier(symbol._graph, self._program, self._machine)
+            self._verifier = Verifier(symbol._graph, self._program, self._context)
         self._state = [array.copy() for array in (interface.state if state is None else state)]
         self._state_lock = LockPerProcess()
         self._complain()
@@ -96,8 +95,8 @@ class FusedModel:
             list(self._symbol._declined),
             list(self._program.torch_ops),
             self._program.kernels(),
-            list(self._machine.notes),
-            safe_accumulation=self._machine.options.safe_accumulation,
+            list(self._context.notes),
+            safe_accumulation=self._context.options.safe_accumulation,
             trade_off=list(self._symbol._trade_off),
             deviation=self._symbol._deviation,
         )
@@ -126,13 +125,11 @@ class FusedModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `load`, with no machine and no pickle in it. Writing is atomic."""
-        from fusion_backend.artifact import save
-
-        save(self, path)
+        artifact.save(self._symbol, self._state, path)
 
     def as_module(self) -> "torch.nn.Module":
         """A module to put in the original's place, with its signature and plain attributes."""
-        from fusion_backend.frontend.stand_in import StandIn
+        from fusion_backend.fallback.stand_in import StandIn
 
         floats = (x.dtype for x in (*self.outputs, *self.inputs) if x.dtype in dtypes.FLOATS)
         return StandIn(self, self._interface, next(floats, "float32"))
@@ -201,7 +198,7 @@ class FusedModel:
             for index, output in updates.items():
                 target, value = targets[index], outputs[output]
                 if nodes[index].dtype == "bfloat16":  # which torch hands to NumPy as raw words
-                    target, value = as_words(target), as_words(value)
+                    target, value = as_raw_bits(target), as_raw_bits(value)
                 write_back(target, value)
             self._state = state
         return outputs
@@ -209,12 +206,12 @@ class FusedModel:
     def _complain(self) -> None:
         """Of what runs in torch: with an error under `strict`, else only if it is a surprise."""
         torch_ops = self._program.torch_ops
-        if self._machine.options.strict and torch_ops:
+        if self._context.options.strict and torch_ops:
             listed = "".join(f"\n  {entry}" for entry in torch_ops)
             raise FusionError(
                 f"strict is on, and {len(torch_ops)} nodes would run in torch:{listed}"
             )
-        if self._machine.options.strict and self._machine.library is None:
+        if self._context.options.strict and self._context.library is None:
             raise FusionError(f"strict is on, and {NO_ONEDNN}")
         if any(entry.reason == NO_ONEDNN for entry in torch_ops):
             _warn_of_missing_onednn()

@@ -1,8 +1,9 @@
 """All that the author of a pattern needs. The built-in patterns use nothing else."""
 
-from fusion_backend.decline import require
+from fusion_backend._util.decline import require
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.build import apply, constant, derived, permute, reshape
+from fusion_backend.graph.table_rows import table_rows
 from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
 from fusion_backend.subgraph.registry import register_backend, register_property
 
@@ -20,4 +21,5 @@ __all__ = [
     "register_property",
     "require",
     "reshape",
+    "table_rows",
 ]

@@ -6,28 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from fusion_backend import config, onednn
-from fusion_backend.calling.interface import Interface
-from fusion_backend.graph import Graph, Node
-from fusion_backend.graph.consistency import ShapeCheck
+from fusion_backend.calling.definition import NONE, Definition
+from fusion_backend.graph import Node
 from fusion_backend.model import FusedModel
-from fusion_backend.report import Declined, Deviation, Report, Trial, fused_nodes
+from fusion_backend.report import Report, fused_nodes
 from fusion_backend.runtime.program import list_torch_ops
 from fusion_backend.subgraph.backends import roll_back, run_backends, warn_of_unknown_patterns
-from fusion_backend.subgraph.registry import NONE
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Symbol:
+class Symbol(Definition):
     """Immutable, and tied to no machine. `capture` makes one."""
-
-    _graph: Graph
-    _interface: Interface
-    _backends: tuple[str, ...] = ()
-    _declined: tuple[Declined, ...] = ()
-    _safe_accumulation: bool | None = None  # None until an argument or a variable gives it
-    _trade_off: tuple[Trial, ...] = ()
-    _deviation: Deviation | None = None
-    _checksum: str = ""  # of the file that it came from, whose shapes are then not taken on trust
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -82,13 +71,6 @@ class Symbol:
         source = settings.sources.get("safe_accumulation")
         is_given = source == "safe_accumulation" or (source and self._safe_accumulation is None)
         return replace(self, _safe_accumulation=settings.safe_accumulation) if is_given else self
-
-    def _shape_check(self) -> ShapeCheck | None:
-        return ShapeCheck(self._graph) if self._checksum else None
-
-    @property
-    def _is_native(self) -> bool:
-        return self._backends[-1:] != (NONE,)
 
     def __str__(self) -> str:
         return str(self._graph)

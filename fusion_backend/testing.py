@@ -35,7 +35,7 @@ def check_fusion(
     `example_inputs`, or are mappings of keywords where the example has only those. An answer may
     differ by `tolerance` times the largest value of its tensor. `options` go to `optimize`.
     """
-    from fusion_backend.frontend.tracing import inference
+    from fusion_backend.importers.torch.tracing import inference
 
     fast = optimize(model, example_inputs, example_kwargs, **options)
     report, counts = fast.report(), fast.symbol.op_counts()

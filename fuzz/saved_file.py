@@ -31,7 +31,7 @@ with atheris.instrument_imports(include=["fusion_backend"]):
     import fusion_backend.artifact.operators
 
 from fusion_backend.graph import dims, dtypes
-from fusion_backend.graph.ops import OPS
+from fusion_backend.ops import OPS
 from fusion_backend.runtime import memory
 from tests.artifact.files import header_text, signed, split
 from tests.helpers import Lambda, randomise

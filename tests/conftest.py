@@ -14,10 +14,11 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def guard_bytes():
-    """A step that writes beside its buffers fails whichever test runs it."""
-    from fusion_backend.runtime import memory
+def self_checks():
+    """A rewrite that breaks a graph, or a step that writes beside its buffers, fails any test."""
+    from fusion_backend.runtime import memory, rewrites
 
+    rewrites.VERIFY = True
     memory.GUARD_BYTES = memory.ALIGNMENT
 
 

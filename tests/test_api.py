@@ -92,13 +92,13 @@ def test_node_elimination_merges_one_layer_but_not_its_equal(switch, count):
 
 
 def test_constants_are_folded_and_dead_nodes_dropped():
-    model = Lambda(lambda x, table: (x.sin(), x + table.exp().sort().values)[1], torch.randn(4))
+    model = Lambda(lambda x, table: (x.sin(), x + table.exp().cummax(-1).values)[1], torch.randn(4))
     assert optimized(model, X, backend="NONE").symbol.op_counts() == {"add": 1}
 
 
 def test_strict_lists_what_would_run_in_torch(monkeypatch):
-    symbol = fb.capture(lambda x: x.sort().values, X)
+    symbol = fb.capture(lambda x: x.cummax(-1).values, X)
     monkeypatch.setenv("FUSION_STRICT", "1")
-    with pytest.raises(fb.FusionError, match=r"(?s)strict is on.*aten\.sort.*no such op"):
+    with pytest.raises(fb.FusionError, match=r"(?s)strict is on.*aten\.cummax.*no such op"):
         symbol.bind()
     assert symbol.bind(strict=False).report().torch_ops

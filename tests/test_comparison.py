@@ -52,7 +52,7 @@ def test_either_side_may_be_a_module_a_symbol_or_a_fused_model(case):
 def test_nodes_with_several_results_and_torch_ops_between():
     def forward(ids, a, b, fc):
         rows = a(ids).flatten(1)
-        return fc(rows).sort().values + b(ids).sum(1)
+        return fc(rows).cummax(-1).values + b(ids).sum(1)
 
     model = Lambda(forward, nn.Embedding(9, 4), nn.Embedding(9, 3), nn.Linear(8, 3))
     ids = torch.randint(9, (5, 2))

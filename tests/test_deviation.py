@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fusion_backend as fb
-from fusion_backend import deviation
+from fusion_backend.precision import deviation
 from tests.helpers import Lambda, randomise
 from tests.patterns.tools import each
 from tests.quantization.tools import error_of, has_kernels
@@ -183,9 +183,9 @@ def test_state_is_judged_and_left_as_it_was():
 def test_large_data_is_measured_in_part(monkeypatch):
     rows = []
 
-    def values_of(graph, interface, nodes, batches, machine, original=deviation.values_of):
+    def values_of(graph, interface, nodes, batches, context, original=deviation.values_of):
         rows.append([len(batch.tensors[0]) for batch in batches])
-        return original(graph, interface, nodes, batches, machine)
+        return original(graph, interface, nodes, batches, context)
 
     monkeypatch.setattr(deviation, "values_of", values_of)
     monkeypatch.setattr(deviation, "_BUDGET", 100 * (32 + 32 + 8))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fusion_backend as fb
-from fusion_backend.frontend.tolerance import Reference
+from fusion_backend.checking.tolerance import Reference
 from fusion_backend.plugin import FusedOp
 from fusion_backend.runtime import low_precision
 from fusion_backend.runtime.builder import PlanBuilder

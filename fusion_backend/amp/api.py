@@ -13,7 +13,7 @@ from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.graph import every_node
-from fusion_backend.graph.ops import LAYERS
+from fusion_backend.ops import LAYERS
 from fusion_backend.report import Declined
 from fusion_backend.subgraph.registry import known_ops
 from fusion_backend.symbol import Symbol

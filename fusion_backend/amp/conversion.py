@@ -11,9 +11,10 @@ import numpy as np
 
 from fusion_backend.amp.policy import Policy, Rule
 from fusion_backend.graph import Graph, Node, dtypes
-from fusion_backend.graph.build import apply, constant, placeholder
+from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.graph import every_node
-from fusion_backend.graph.ops import LAYERS, MOVERS
+from fusion_backend.graph.weights import computed, without_sources
+from fusion_backend.ops import LAYERS, MOVERS
 
 _FULL = "float32"
 _FIRST_MASK = 3  # among attention's inputs
@@ -26,7 +27,7 @@ class Conversion:
     ) -> None:
         """`exempt` names nodes that keep their types. The constants in `stored` are kept low."""
         self._low, self._policy, self._exempt = dtype, policy, exempt
-        self._stored = {x: constant(x.value, dtype, x.name) for x in stored}
+        self._stored = {x: without_sources(computed(np.asarray, x, dtype=dtype)) for x in stored}
         self._casts: dict[tuple[Node, str], Node] = {}
         self._is_huge: dict[Node, bool] = {}
         self._forced: Collection[Node] = ()  # low, because the fused node around them must be

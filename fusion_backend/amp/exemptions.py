@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.inline import inline
-from fusion_backend.graph.ops import LAYERS, MOVERS
+from fusion_backend.ops import LAYERS, MOVERS
 
 _PERIODIC = ("sin", "cos", "tan", "sinc", "polar")
 _LINEAR = MOVERS | set("linear matmul conv add sub mul div neg sum mean cumsum cast".split())

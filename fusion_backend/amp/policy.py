@@ -7,7 +7,7 @@ from typing import Any
 from fusion_backend.amp import lists
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Node
-from fusion_backend.graph.ops import OPS
+from fusion_backend.ops import OPS
 
 
 class Rule(enum.Enum):

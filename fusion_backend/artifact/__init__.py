@@ -7,12 +7,12 @@ weights.py     constants as tensors
 graphs.py      nodes, fused ones too
 operators.py   the nodes that run in torch, and which of them a file may hold
 signature.py   how the model is called, and what it returns
-models.py      all of that as one document: `save` and `load`
+models.py      all of that as one document: `save` and `reading`
 
 A file is untrusted. Whatever is read from it is checked before anything is built on it.
 """
 
 from fusion_backend.artifact.container import seal
-from fusion_backend.artifact.models import Summary, load, load_sealed, save, summary
+from fusion_backend.artifact.models import Summary, backends_in_force, reading, save, summary
 
-__all__ = ["Summary", "load", "load_sealed", "save", "seal", "summary"]
+__all__ = ["Summary", "backends_in_force", "reading", "save", "seal", "summary"]

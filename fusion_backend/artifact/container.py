@@ -20,12 +20,12 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 
 from fusion_backend import native
+from fusion_backend._util.formats import foreign_format
 from fusion_backend.artifact.values import expect, typed
 from fusion_backend.errors import ArtifactError
-from fusion_backend.formats import foreign_format
 from fusion_backend.graph import Array
 
-FORMAT, VERSION = "fusion-backend", 1
+FORMAT, VERSION = "fusion-backend", 2
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -66,7 +66,7 @@ class Contents:
 def write(path: StrPath, metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> None:
     # The format allows no gaps, so the order alone aligns a tensor: as well as its size does.
     order = sorted(tensors, key=lambda name: -math.gcd(tensors[name].nbytes, _ALIGNMENT))
-    own = {"sha256": _BLANK, "format": FORMAT, "version": str(VERSION)}
+    own = {"sha256": _BLANK, "format": FORMAT}
     entries: dict[str, Any] = {"__metadata__": {**own, **metadata}}
     end = 0
     for name in order:

@@ -3,28 +3,23 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from fusion_backend import config
 from fusion_backend.artifact import container
 from fusion_backend.artifact.container import Contents, StrPath, naming
 from fusion_backend.artifact.graphs import GraphReader, encode_graph
 from fusion_backend.artifact.signature import decode_interface, encode_interface
 from fusion_backend.artifact.values import Json, decode, encode, expect, part, typed
 from fusion_backend.artifact.weights import WeightWriter, decode_constant
+from fusion_backend.calling.definition import NONE, Definition
 from fusion_backend.calling.shapes import Limits
 from fusion_backend.errors import ArtifactError, FusionError
-from fusion_backend.graph import Graph, dtypes
+from fusion_backend.graph import Array, Graph, dtypes
 from fusion_backend.graph.consistency import Inconsistent, ShapeCheck, check_structure
 from fusion_backend.graph.graph import every_node
-from fusion_backend.graph.ops import INT8_OPS
-from fusion_backend.model import FusedModel
+from fusion_backend.ops import OPS, QUANTIZERS
 from fusion_backend.report import Declined, Deviation, Trial
-from fusion_backend.subgraph.backends import choose_backends
-from fusion_backend.subgraph.registry import NONE
-from fusion_backend.symbol import Symbol
 
 _TRIAL_SIZES = (2, 3, 4, 8, 16, 32, 64, 224, 256, 1024)
 
@@ -36,13 +31,12 @@ class Summary:
     precision: str
 
 
-def summary(model: FusedModel) -> Summary:
-    symbol = model.symbol
-    backends = ",".join(_in_force(symbol._backends)) or NONE
+def summary(symbol: Definition) -> Summary:
+    backends = ",".join(backends_in_force(symbol._backends)) or NONE
     return Summary(symbol._checksum, backends, _precision(symbol._graph))
 
 
-def _in_force(backends: tuple[str, ...]) -> list[str]:
+def backends_in_force(backends: tuple[str, ...]) -> list[str]:
     """NONE undoes those before it."""
     start = max((index + 1 for index, name in enumerate(backends) if name == NONE), default=0)
     return list(dict.fromkeys(backends[start:]))
@@ -50,17 +44,15 @@ def _in_force(backends: tuple[str, ...]) -> list[str]:
 
 def _precision(graph: Graph) -> str:
     nodes = list(every_node(graph))
-    if any(node.op in INT8_OPS for node in nodes):
+    if any(node.op in QUANTIZERS for node in nodes):
         return "int8"
     found = {node.dtype for node in nodes}
     order = (*sorted(dtypes.LOW_FLOATS), "float32", "float64")
     return next((dtype for dtype in order if dtype in found), "float32")
 
 
-def save(model: FusedModel, path: StrPath) -> None:
-    symbol, weights = model.symbol, WeightWriter()
-    graph, interface = symbol._graph, symbol._interface
-    state = model._state
+def save(symbol: Definition, state: Sequence[Array], path: StrPath) -> None:
+    graph, interface, weights = symbol._graph, symbol._interface, WeightWriter()
     with naming(path, "save"):
         try:
             check_structure(graph, interface.limits.ranges)
@@ -82,7 +74,10 @@ def save(model: FusedModel, path: StrPath) -> None:
         if symbol._deviation:
             document["deviation"] = {name: encode(x) for name, x in vars(symbol._deviation).items()}
         text = json.dumps(document, separators=(",", ":"), allow_nan=False)
-        container.write(path, {"precision": _precision(graph), "model": text}, weights.tensors)
+        # A file has the oldest version that can express it, so that older releases read it too.
+        version = max((OPS[x.op].since for x in every_node(graph) if x.op in OPS), default=1)
+        metadata = {"version": str(version), "precision": _precision(graph), "model": text}
+        container.write(path, metadata, weights.tensors)
 
 
 def _sizes_to_check(graph: Graph, limits: Limits) -> dict[str, int]:
@@ -101,34 +96,16 @@ def _sizes_to_check(graph: Graph, limits: Limits) -> dict[str, int]:
     return {}
 
 
-def load(path: StrPath, *, backend: str | None = None, **options: Any) -> FusedModel:
-    """Read a model that `FusedModel.save` wrote, and bind it to this machine.
+@contextlib.contextmanager
+def reading(path: StrPath, descriptor: int | None = None) -> Iterator[Definition]:
+    """The model in a file, or in the copy of it that `seal` gave. The block may bind it.
 
-    It runs as it was saved, unless `backend`, `disable_patterns` or their variables say otherwise:
-    NONE rolls it back to torch. A file that cannot be read raises ArtifactError.
+    Whatever goes wrong in the block is then put down to the file too.
     """
-    choose_backends(config.resolve({"backend": backend, **options}))
     with naming(path):
-        return _bind(container.read(path), backend, options)
-
-
-def load_sealed(
-    descriptor: int, name: StrPath, *, backend: str | None = None, **options: Any
-) -> FusedModel:
-    """`load`, of what `seal` gave. The descriptor may be closed afterwards."""
-    with naming(name):
-        return _bind(container.map_sealed(descriptor), backend, options)
-
-
-def _bind(contents: Contents, backend: str | None, options: Mapping[str, Any]) -> FusedModel:
-    settings = config.resolve({"backend": backend, **options})
-    chosen = [name for name, _ in choose_backends(settings)]
-    with _blaming_the_file():
-        symbol = _decode(contents)
-        # To run a backend again could fuse more, and a variable left at ONEDNN must change nothing.
-        if "backend" in settings.sources and not set(chosen) <= {*_in_force(symbol._backends)}:
-            return symbol.bind(backend=chosen, **options)
-        return symbol.bind(**options)
+        contents = container.read(path) if descriptor is None else container.map_sealed(descriptor)
+        with _blaming_the_file():
+            yield _decode(contents)
 
 
 @contextlib.contextmanager
@@ -146,7 +123,7 @@ def _blaming_the_file() -> Iterator[None]:
         raise ArtifactError(f"it is inconsistent: {type(error).__name__}: {error}") from error
 
 
-def _decode(contents: Contents) -> Symbol:
+def _decode(contents: Contents) -> Definition:
     document = json.loads(part(contents.metadata, "model", str))
     constants = {
         key: decode_constant(entry, contents.tensors)
@@ -167,7 +144,7 @@ def _decode(contents: Contents) -> Symbol:
         Declined(*(part(entry, name, str) for name in ("node", "pattern", "reason")))
         for entry in part(document, "declined", list)
     ]
-    return Symbol(
+    return Definition(
         graph,
         interface,
         backends,

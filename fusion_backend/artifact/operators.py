@@ -13,7 +13,7 @@ import torch
 from fusion_backend.artifact import values
 from fusion_backend.artifact.values import Json, expect, part, typed
 from fusion_backend.errors import ArtifactError
-from fusion_backend.frontend.evaluate import Input, Operator, Routine, find_torch_op
+from fusion_backend.fallback.interpreter import Input, Operator, Routine, find_torch_op
 from fusion_backend.graph import Node
 
 _BESIDE_ATEN = frozenset(

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 
 from fusion_backend.errors import ArtifactError
-from fusion_backend.graph import Dim, Shape, dtypes
+from fusion_backend.graph import Dim, Shape, dims, dtypes
 
 Json: TypeAlias = Any
 _T = TypeVar("_T")
@@ -102,12 +102,13 @@ def decode(value: Json, other: Callable[[str, Json], Any] = unknown) -> Any:
             return other(kind, content)
 
 
-def decode_dim(text: Json) -> Dim:
+def decode_dim(text: Json) -> Any:
+    """A Dim, or the number that it comes to."""
     expect(len(typed(text, str, "a size")) <= _MAX_EXPRESSION, "a size's expression is too long")
     try:
-        return Dim(text)
-    except (ValueError, SyntaxError, RecursionError, MemoryError):  # the last is the parser's limit
-        raise ArtifactError(f"{reprlib.repr(text)} is not arithmetic on sizes") from None
+        return dims.parse(text)
+    except ValueError as error:
+        raise ArtifactError(str(error)) from None
 
 
 def encode_shape(shape: Shape) -> Json:
@@ -116,5 +117,8 @@ def encode_shape(shape: Shape) -> Json:
 
 def decode_shape(owner: Json) -> Shape:
     shape = tuple([n if type(n) is int else decode_dim(n) for n in part(owner, "shape", list)])
-    expect(all(isinstance(n, Dim) or n >= 0 for n in shape), f"{list(shape)} is no shape")
+    expect(
+        all(isinstance(n, Dim) or (type(n) is int and n >= 0) for n in shape),
+        f"{list(shape)} is no shape",
+    )
     return shape

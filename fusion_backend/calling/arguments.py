@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusion_backend._util.locks import cached_property
 from fusion_backend.calling.tensors import is_tensor
 from fusion_backend.errors import InputError
-from fusion_backend.locks import cached_property
 
 
 @dataclass(frozen=True)

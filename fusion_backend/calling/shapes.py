@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fusion_backend._util.locks import cached_property
 from fusion_backend.calling.tensors import dtype_name
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Dim, Shape
-from fusion_backend.graph.dims import dims_in
-from fusion_backend.locks import cached_property
+from fusion_backend.ops.dims import dims_in
 
 _SEARCH = 4096  # how far from a refused size an error looks for one that is allowed
 _PERIOD = 256  # the longest run of refused sizes that is still taken for a gap in a range

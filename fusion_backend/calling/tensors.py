@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion_backend.errors import InputError
+from fusion_backend.ops import dtypes
 
 
 def is_torch(value: object) -> bool:
@@ -48,26 +49,26 @@ def require_changeable(index: int, tensors: Sequence[Any], names: Sequence[str])
     target = tensors[index]
     if isinstance(target, np.ndarray | np.generic) and not target.flags.writeable:
         raise InputError(f"input {names[index]!r} is read-only, and the model changes it")
-    memory = _memory(target)
+    memory = to_array(target)
     for other, tensor in enumerate(tensors):
-        if other != index and np.shares_memory(memory, _memory(tensor)):
+        if other != index and np.shares_memory(memory, to_array(tensor)):
             raise InputError(
                 f"the model changes input {names[index]!r}, which shares memory with input "
                 f"{names[other]!r}: pass a copy of one"
             )
 
 
-def _memory(tensor: Any) -> Any:
+def to_array(tensor: Any) -> Any:
+    """A tensor's memory as an array, of raw bits where NumPy lacks the dtype. An array as it is."""
     if not is_torch(tensor):
         return tensor
-    from fusion_backend.frontend.arrays import to_array
-
-    return to_array(tensor)
+    raw = getattr(sys.modules["torch"], dtypes.storage(dtype_name(tensor)).name)
+    return tensor.detach().resolve_conj().resolve_neg().view(raw).numpy()
 
 
 def write_back(target: Any, value: Any) -> None:
     """Change an input as the model would have."""
     if isinstance(target, np.ndarray):
-        target[...] = _memory(value)
+        target[...] = to_array(value)
     else:
         target.detach().copy_(value)

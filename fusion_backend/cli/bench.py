@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from fusion_backend._util.text import duration
 from fusion_backend.cli.flags import Inputs, Json, Model, Sizes, with_options
 from fusion_backend.cli.models import Source, open_model
 from fusion_backend.cli.output import column, make_console, make_table, progress
 from fusion_backend.cli.samples import Sample, choose_sizes, find_inputs, warm_sample
 from fusion_backend.model import FusedModel
-from fusion_backend.text import duration
 
 _ROUNDS = 5
 _FEWEST_FOR_P99 = 100
@@ -51,7 +51,7 @@ def bench(
             times = _race({"fused": partial(fast, *sample.args, **sample.kwargs), **eager}, seconds)
         rows.append((sample, {name: _figures(taken) for name, taken in times.items()}))
 
-    threads = fast._machine.threads
+    threads = fast._context.threads
     if as_json:
         runs = [{"shapes": x.shapes, "inputs": x.origin, **figures} for x, figures in rows]
         print(json.dumps({"threads": threads, "runs": runs}, indent=2))
@@ -68,9 +68,9 @@ def _eager(
         return
     import torch
 
-    from fusion_backend.frontend.arrays import to_tensor
+    from fusion_backend.fallback.arrays import to_tensor
 
-    torch.set_num_threads(fast._machine.threads)
+    torch.set_num_threads(fast._context.threads)
     tensors = [to_tensor(array.copy()) for array in sample.tensors.values()]
     with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
         yield {"eager": source.call_on(fast.symbol, tensors)}

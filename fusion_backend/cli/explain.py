@@ -50,7 +50,7 @@ def explain(
     report = fast.report()
 
     facts = {"Inputs": str(sample), "Values": sample.origin} if sample else {}
-    facts |= {"Threads": str(fast._machine.threads), "Instruction set": native.isa()}
+    facts |= {"Threads": str(fast._context.threads), "Instruction set": native.isa()}
     if html:
         graph, outputs = fast.symbol._graph, fast._interface.output_names
         with progress(f"Drawing {html}"):

@@ -19,11 +19,11 @@ from typing import Any
 
 import fusion_backend as fb
 from fusion_backend import config
+from fusion_backend._util.formats import foreign_format
 from fusion_backend.calling.results import Output, describe
 from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.cli.output import progress
 from fusion_backend.errors import CaptureError, suggest
-from fusion_backend.formats import foreign_format
 from fusion_backend.graph import Array, dtypes
 from fusion_backend.subgraph.backends import choose_backends
 
@@ -43,7 +43,7 @@ class Source:
 
     def example(self, symbol: fb.Symbol) -> list[Array] | None:
         """An array for each input. A .pt2 file need not have kept its example."""
-        from fusion_backend.frontend.arrays import to_array
+        from fusion_backend.calling.tensors import to_array
 
         if self.is_exported and self.args is None:
             return None
@@ -111,7 +111,7 @@ def _advice(path: str) -> str:
 
 
 def _exported(path: str) -> Source:
-    from fusion_backend.frontend.exported import load_program
+    from fusion_backend.importers.torch.exported import load_program
 
     program = load_program(path)
     args, kwargs = program.example_inputs or (None, {})

@@ -67,7 +67,7 @@ def optimize(
     with progress(f"Writing {output}"):
         fast.save(output)
 
-    report, summary, size = fast.report(), artifact.summary(fast), output.stat().st_size
+    report, summary, size = fast.report(), artifact.summary(fast.symbol), output.stat().st_size
     if source.is_exported and not fast._interface.limits.ranges:
         warn("every size is fixed. For other batches, export the model with dynamic_shapes")
     if report.torch_ops:

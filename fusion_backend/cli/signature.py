@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from fusion_backend._util.text import columns
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.model import FusedModel
-from fusion_backend.text import columns
 
 
 def to_dict(fast: FusedModel) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from typing import Literal, TypeAlias
 from fusion_backend.calling.results import Output
 from fusion_backend.graph import Dim, Graph, Node, dtypes
 from fusion_backend.graph.inline import inline
-from fusion_backend.graph.ops import LAYERS
-from fusion_backend.profile import Profile, TimedStep
-from fusion_backend.report import Declined, Report
+from fusion_backend.ops import LAYERS
+from fusion_backend.report import Declined, Profile, Report, TimedStep
 
 Role: TypeAlias = Literal["input", "output", "view", "op", "fused", "torch"]
 

@@ -15,8 +15,7 @@ from fusion_backend.drawing.cards import Card, describe, families
 from fusion_backend.drawing.folding import folded, unfolded
 from fusion_backend.drawing.svg import COLOURS, Drawing, short_op
 from fusion_backend.graph import Graph
-from fusion_backend.profile import Profile
-from fusion_backend.report import Report
+from fusion_backend.report import Profile, Report
 
 
 def page(

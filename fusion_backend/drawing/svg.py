@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from fusion_backend._util.text import duration
 from fusion_backend.drawing.cards import Card
 from fusion_backend.drawing.folding import Band, Box
 from fusion_backend.drawing.layout import FRAME_BOTTOM, FRAME_TOP, MARGIN, Cell, Layout, lay_out
-from fusion_backend.text import duration
 
 COLOURS = 10  # graph.css has a class for each
 _LETTER, _SMALL_LETTER = 7.25, 6.35  # widths in the monospace fonts of graph.css

@@ -9,8 +9,8 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from fusion_backend.decline import require
-from fusion_backend.frontend.mutation import storages
+from fusion_backend._util.decline import require
+from fusion_backend.importers.torch.mutation import storages
 
 # They steer autograd alone, and so mean nothing in a graph that needs no gradient.
 AUTOGRAD_SWITCHES = (

@@ -8,15 +8,15 @@ from typing import Any
 from torch import fx
 
 from fusion_backend import config
+from fusion_backend._util.decline import Decline, require
+from fusion_backend._util.locks import LockPerProcess
 from fusion_backend.calling.arguments import same_value
-from fusion_backend.decline import Decline, require
 from fusion_backend.dynamo.admission import admit, needs_gradients
 from fusion_backend.dynamo.inputs import Inputs
 from fusion_backend.dynamo.split import split
 from fusion_backend.dynamo.template import Template
 from fusion_backend.errors import CaptureError, FusionError, IdOutOfRangeError, InputError
-from fusion_backend.frontend.capture import trace_model
-from fusion_backend.locks import LockPerProcess
+from fusion_backend.importers.torch.capture import trace_model
 from fusion_backend.precision import Precision
 
 _logger = logging.getLogger("fusion_backend")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fusion_backend.decline import require
+from fusion_backend._util.decline import require
 from fusion_backend.dynamo.admission import fake_value
 
 
@@ -40,7 +40,10 @@ class Inputs:
         }
         self._sizes = sizes
         self._loose = [i for i in sizes if fake_value(nodes[i]).node.expr not in self._dimensions]
-        self.weight_names = [_weight_name(nodes[index]) for index in self._weights]
+        self.weight_names: list[str] = []
+        for node in (nodes[index] for index in self._weights):
+            name = _weight_name(node)  # which two modules of one graph may share
+            self.weight_names.append(node.name if name in self.weight_names else name)
         # Batch norm updates its statistics without counting the change.
         self.statistics = [n for n, i in enumerate(self._weights) if _is_statistic(nodes[i])]
         # The positions, among the data, of the tensors that the graph changes.

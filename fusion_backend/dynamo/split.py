@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusion_backend.decline import require
+from fusion_backend._util.decline import require
 from fusion_backend.dynamo.admission import AUTOGRAD_SWITCHES, fake_value
 from fusion_backend.dynamo.inputs import Inputs
-from fusion_backend.frontend.mutation import storages
+from fusion_backend.importers.torch.mutation import storages
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A trace whose weights are still inputs, and its fused models: one for each set of weights."""
+"""A trace whose weights have no values yet, and its fused models: one for each set of weights."""
 
 import dataclasses
 import inspect
@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 from fusion_backend import config
+from fusion_backend._util.decline import Decline, require
+from fusion_backend._util.locks import LockPerProcess
 from fusion_backend.calling.arguments import Arguments, Tensor
 from fusion_backend.calling.interface import Interface
-from fusion_backend.decline import Decline, require
+from fusion_backend.calling.tensors import to_array
 from fusion_backend.dynamo.inputs import Inputs
 from fusion_backend.errors import InputError
-from fusion_backend.frontend.arrays import to_array
-from fusion_backend.frontend.capture import simplified
-from fusion_backend.frontend.snapshot import Snapshot
-from fusion_backend.frontend.tracing import Trace
 from fusion_backend.graph import Graph, Node
-from fusion_backend.locks import LockPerProcess
+from fusion_backend.graph.weights import with_weights
+from fusion_backend.importers.torch.capture import simplified
+from fusion_backend.importers.torch.snapshot import Snapshot
+from fusion_backend.importers.torch.tracing import Trace
 from fusion_backend.model import FusedModel
 from fusion_backend.precision import Precision
 from fusion_backend.subgraph.backends import log_decision
@@ -41,9 +42,10 @@ class Template:
     def __init__(
         self, trace: Trace, inputs: Inputs, options: Mapping[str, Any], precision: Precision
     ) -> None:
-        self._graph, self._options, self._precision = trace.graph, options, precision
+        self._options, self._precision = options, precision
         self._names, self._statistics = inputs.weight_names, inputs.statistics
         self._interface = _without_weights(trace.interface, len(self._names))
+        self._graph = _with_absent_weights(trace.graph, self._names)
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._wasted = 0
         self._lock = LockPerProcess()
@@ -101,10 +103,9 @@ class Template:
 
     def _bind(self, weights: Sequence[torch.Tensor], example: Sequence[Any]) -> FusedModel:
         options, snapshot = config.resolve(self._options), Snapshot()
-        data = self._graph.inputs[: len(self._interface.limits.inputs)]
-        constants = [snapshot.constant(*pair) for pair in zip(weights, self._names, strict=True)]
-        graph = Graph(data, self._graph.replay([*data, *constants], _in_its_module))
-        graph = simplified(graph, options)
+        named = zip(self._names, weights, strict=True)
+        values = {name: snapshot.constant(x, name).value for name, x in named}
+        graph = simplified(with_weights(self._graph, values), options)
         symbol = Symbol(graph, self._interface)
         model = self._precision.bind(symbol, self._options, (tuple(example), {}))
         log_decision(f"torch.compile bound {model!r}", options.verbose)
@@ -114,6 +115,14 @@ class Template:
         for entry in report.torch_ops:
             log_decision(f"in torch {entry}", options.verbose)
         return model
+
+
+def _with_absent_weights(graph: Graph, names: Sequence[str]) -> Graph:
+    """The last inputs become named weights, whose values `with_weights` supplies."""
+    data = graph.inputs[: len(graph.inputs) - len(names)]
+    pairs = zip(graph.inputs[len(data) :], names, strict=True)
+    weights = [x.replace(op="constant", name=name) for x, name in pairs]
+    return Graph(data, graph.replay([*data, *weights], _in_its_module))
 
 
 def _in_its_module(node: Node, inputs: tuple[Node, ...]) -> Node | None:

@@ -1,15 +1,14 @@
 """Making nodes. The view helpers give the shortest spelling, which may be no new node at all."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fusion_backend.graph import dtypes
-from fusion_backend.graph.dims import Shape, Size, broadcast
-from fusion_backend.graph.node import Array, Node
-from fusion_backend.graph.ops import COMPARISONS, OPS
+from fusion_backend.graph.node import Array, Node, Recipe
+from fusion_backend.ops import ALL_OPS, dtypes
+from fusion_backend.ops.dims import Shape, Size
+from fusion_backend.ops.entry import DTYPES
 
 
 def placeholder(name: str, dtype: str, shape: Shape) -> Node:
@@ -18,20 +17,13 @@ def placeholder(name: str, dtype: str, shape: Shape) -> Node:
 
 def constant(value: Any, dtype: str | None = None, name: str = "") -> Node:
     """A constant that holds `value`, which nobody may change afterwards."""
-    array = _encoded(value, dtype) if dtype else np.asarray(value, order="C")
+    array = dtypes.encoded(value, dtype) if dtype else np.asarray(value, order="C")
     return Node("constant", (), {}, dtype or array.dtype.name, array.shape, name, _data=array)
 
 
 def is_zero(node: Node) -> bool:
     """Whether it is the number 0, such as Python's `sum` starts from."""
     return node.is_constant and node.shape == () and bool(node.value == 0)
-
-
-def _encoded(value: Any, dtype: str) -> Array:
-    if dtype == "bfloat16" and getattr(value, "dtype", None) == dtypes.storage(dtype):
-        value = value.view(dtypes.numbers(dtype))
-    with np.errstate(over="ignore"):
-        return np.asarray(value, dtypes.numbers(dtype), order="C")
 
 
 def derived(
@@ -42,19 +34,8 @@ def derived(
     It is computed when it is needed and then dropped, so a weight that is transformed only to be
     packed takes no memory in between. `function` should be one that pickle can name.
     """
-    dtype = dtype or sources[0].dtype
-    compute = functools.partial(_derive, function, sources, shape, dtype)
-    return Node("constant", (), {}, dtype, shape, sources[0].name, _data=compute)
-
-
-def _derive(
-    function: Callable[..., Array], sources: Sequence[Node], shape: Shape, dtype: str
-) -> Array:
-    with np.errstate(all="ignore"):
-        result = function(*(source.value for source in sources))
-    if result.shape != shape:
-        raise ValueError(f"a constant derived from {sources[0].name} is not of shape {shape}")
-    return _encoded(result, dtype)
+    first, recipe = sources[0], Recipe(function, sources)
+    return Node("constant", (), {}, dtype or first.dtype, shape, first.name, _recipe=recipe)
 
 
 def apply(
@@ -66,22 +47,38 @@ def apply(
 ) -> Node:
     """A node of an op of the table. Optional inputs at the end may be None.
 
-    The dtype defaults to the first operand's, and the shape to the first input's, or for an
-    elementwise op to what the inputs broadcast to.
+    The dtype and the shape default to what the op gives. An op that makes its result in any shape,
+    as `reshape` does, must be told which.
     """
-    if op not in OPS:
+    if op not in ALL_OPS:
         raise ValueError(f"the op table has no {op!r}")
-    row, present = OPS[op], tuple(node for node in inputs if node is not None)
-    if set(attrs) != set(row.attrs):
-        raise ValueError(f"{op} takes the attributes {list(row.attrs)}, not {list(attrs)}")
-    if None in inputs[: len(present)] or not row.takes(len(present)):
-        raise ValueError(f"{op} takes the inputs {list(row.inputs)}, with no gap")
+    entry, present = ALL_OPS[op], tuple(node for node in inputs if node is not None)
+    if set(attrs) != set(entry.attrs):
+        raise ValueError(f"{op} takes the attributes {list(entry.attrs)}, not {list(attrs)}")
+    if None in inputs[: len(present)] or not entry.takes(len(present)):
+        raise ValueError(f"{op} takes the inputs {entry.input_names}, with no gap")
+    if len(entry.results) > 1:
+        return Node(op, present, attrs, dtypes.TUPLE, ())
     if shape is None:
-        shapes = [node.shape for node in present]
-        shape = broadcast(*shapes) if row.kind == "elementwise" else shapes[0]
-    if dtype is None:
-        dtype = "bool" if op in COMPARISONS else present[1 if op == "where" else 0].dtype
-    return Node(op, present, attrs, dtype, tuple(shape))
+        shape = entry.shape(present[0].shape, *(node.shape for node in present), **attrs)
+    return Node(op, present, attrs, dtype or result_dtype(op, present), tuple(shape))
+
+
+def result_dtype(op: str, inputs: Sequence[Node], index: int = 0) -> str:
+    entry = ALL_OPS[op]
+    if len(named := DTYPES.get(entry.results[index], ())) == 1:
+        return next(iter(named))
+    own = (node for position, node in enumerate(inputs) if not entry.input_at(position).dtype)
+    return next(own, inputs[0]).dtype
+
+
+def results_of(node: Node) -> list[Node]:
+    """A `getitem` for each result of an op that has several."""
+    shapes = ALL_OPS[node.op].shape((), *(source.shape for source in node.inputs), **node.attrs)
+    return [
+        apply("getitem", node, dtype=result_dtype(node.op, node.inputs, i), shape=shape, index=i)
+        for i, shape in enumerate(shapes)
+    ]
 
 
 def cast(node: Node, dtype: str) -> Node:
@@ -109,7 +106,7 @@ def permute(node: Node, axes: Sequence[int]) -> Node:
         return node
     if node.op == "permute":
         return permute(node.inputs[0], [node.attrs["axes"][axis] for axis in axes])
-    return apply("permute", node, shape=[node.shape[axis] for axis in axes], axes=tuple(axes))
+    return apply("permute", node, axes=tuple(axes))
 
 
 def transpose(node: Node, first: int = -2, second: int = -1) -> Node:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
+from fusion_backend._util.locks import cached_property
 from fusion_backend.graph.listing import listing
 from fusion_backend.graph.node import Node
-from fusion_backend.locks import cached_property
 
 
 class Graph:

@@ -10,7 +10,7 @@ from fusion_backend.graph.node import Node
 def inline(graph: Graph, expansion: Callable[[Node], Graph | None], *, rename: bool) -> Graph:
     """Put `expansion(node)` in place of each node that has one, and of such nodes inside it.
 
-    With `rename`, the new nodes all take the name and module path of the one that they replace.
+    With `rename`, each new node takes the name, module path and group of the one that it replaces.
     """
     return graph.rewrite(_Inliner(expansion, rename).expand)
 
@@ -27,7 +27,8 @@ class _Inliner:
             return self._results[inputs[0]][int(node.attrs["index"])]
         origin = outer or node
         if (inner := self._expansion(node)) is None:
-            return node.replace(inputs=inputs, name=origin.name, module_path=origin.module_path)
+            name, path, group = origin.name, origin.module_path, origin._group
+            return node.replace(inputs=inputs, name=name, module_path=path, _group=group)
         parts = inner.replay(inputs, partial(self.expand, outer=origin if self._rename else None))
         if len(parts) == 1:
             return parts[0]

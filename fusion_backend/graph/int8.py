@@ -10,29 +10,23 @@ import math
 
 import numpy as np
 
-from fusion_backend.graph.dims import dims_in
 from fusion_backend.graph.node import Array, Node
 
 GROUP_LIMIT = 128
 DEPTH_UNIT = 8
 MAX_DEPTH = 65536  # so that no sum leaves 32 bits
-BYTES = frozenset({"uint8", "int8"})
 
 
-def code_of(node: Node) -> tuple[float, int]:
-    """Of a `quantize` or a `dequantize`."""
+def quant_params(node: Node) -> tuple[float, int]:
+    """The scale and the zero point of a `quantize` or a `dequantize`."""
     return float(node.attrs["scale"]), int(node.attrs["zero_point"])
 
 
 def why_no_kernel(layer: Node) -> str | None:
     """For a `linear` or a `conv` whose weight has fixed sizes."""
     attrs, (outputs, *run) = layer.attrs, layer.input("weight").shape
-    if any(dims_in(attrs)):
-        return "an attribute of it depends on a free size"
     if attrs.get("groups", 1) != 1:
         return "a grouped convolution has no int8 kernel"
-    if any(amount < 0 for amount in (*attrs.get("before", ()), *attrs.get("after", ()))):
-        return "its padding is negative"
     inputs, *taps = map(int, run)  # type: ignore[arg-type]
     if not outputs or not inputs * math.prod(taps):
         return "its weight is empty"
@@ -46,9 +40,9 @@ def joins_last_taps(layer: Node) -> bool:
     return layer.op.endswith("conv") and layer.attrs["dilation"][-1] == 1
 
 
-def as_rows(weight: Array, layer: Node) -> Array:
+def as_rows(weight: Array, joins_last_taps: bool) -> Array:
     """[outputs, depth]: for each output the runs of its inputs, each padded to whole eights."""
-    run = weight.shape[1] * (weight.shape[-1] if joins_last_taps(layer) else 1)
+    run = weight.shape[1] * (weight.shape[-1] if joins_last_taps else 1)
     runs = np.moveaxis(weight, 1, -1).reshape(len(weight), -1, run)
     if padding := -run % DEPTH_UNIT:
         runs = np.pad(runs, ((0, 0), (0, 0), (0, padding)))

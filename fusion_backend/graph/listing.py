@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fusion_backend.graph import dtypes
 from fusion_backend.graph.node import Node
+from fusion_backend.ops import dtypes
 
 
 def listing(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> str:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from fusion_backend.graph.dims import Shape
-from fusion_backend.graph.ops import OPS, Kind
+from fusion_backend.ops import ALL_OPS, Kind, dtypes
+from fusion_backend.ops.dims import Shape
 
 if TYPE_CHECKING:
     from fusion_backend.graph.graph import Graph
@@ -41,6 +41,15 @@ class Fusion:
     kernel: Callable[..., Any] | None
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How a constant is made from others, and so in the end from the model's named weights."""
+
+    function: Callable[..., Array]  # of the values of the sources
+    sources: tuple["Node", ...]
+    note: str = ""  # which the report shows beside the step that reads the constant
+
+
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Node:
     """Immutable, and equal to itself alone. Inputs and constants are nodes too."""
@@ -53,8 +62,11 @@ class Node:
     name: str = ""
     module_path: str = ""
     _fusion: Fusion | None = None
-    _data: Array | Callable[[], Array] | None = None
     _autocast_off: bool = False  # the model computed it in a block that turns autocast off
+    # A constant has data, a recipe or both. With neither, it is a weight that is not held.
+    _data: Array | None = None
+    _recipe: Recipe | None = None
+    _group: int | None = None  # in a lowered graph: only nodes of one group may share a kernel
     # A node is made after its inputs, so the order of making is an order to compute in.
     _serial: int = field(init=False, default_factory=_serials.__next__)
 
@@ -79,20 +91,28 @@ class Node:
     @property
     def kind(self) -> Kind:
         """The op's family: elementwise, view, reduction, source or other."""
-        return OPS[self.op].kind if self.op in OPS else "other"
+        return ALL_OPS[self.op].kind if self.op in ALL_OPS else "other"
 
     @property
     def is_constant(self) -> bool:
-        return self._data is not None
+        return self.op == "constant"
 
     @property
     def value(self) -> Array:
         """A constant's data, read-only. A derived constant is computed each time."""
-        if self._data is None:
-            raise ValueError(f"{self.name or self.op} is not a constant")
-        array = (self._data() if callable(self._data) else self._data).view()
+        array = (self._computed() if self._data is None else self._data).view()
         array.flags.writeable = False
         return array
+
+    def _computed(self) -> Array:
+        if self._recipe is None:
+            why = "is a weight that is not held" if self.is_constant else "is not a constant"
+            raise ValueError(f"{self.name or self.op} {why}")
+        with np.errstate(all="ignore"):
+            result = self._recipe.function(*(source.value for source in self._recipe.sources))
+        if result.shape != self.shape:
+            raise ValueError(f"a constant derived from {self.name} is not of shape {self.shape}")
+        return dtypes.encoded(result, self.dtype)
 
     def input(self, name: str) -> "Node":
         """The input that the op table calls `name`."""
@@ -102,9 +122,9 @@ class Node:
 
     def optional_input(self, name: str) -> "Node | None":
         """Like `input`, with None for one that is absent, such as a bias."""
-        names = OPS[self.op].inputs if self.op in OPS else ()
+        names = ALL_OPS[self.op].input_names if self.op in ALL_OPS else []
         if name not in names:
-            raise KeyError(f"{self.op} takes no input {name!r}; it takes {list(names)}")
+            raise KeyError(f"{self.op} takes no input {name!r}; it takes {names}")
         index = names.index(name)
         return self.inputs[index] if index < len(self.inputs) else None
 

@@ -1,5 +1,6 @@
 """Passes that every captured graph gets. Dead nodes need none: a Graph never holds them."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -7,11 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fusion_backend.graph import dtypes
-from fusion_backend.graph.build import constant, derived, reshape, transpose
-from fusion_backend.graph.dims import dims_in
+from fusion_backend.graph import weights
+from fusion_backend.graph.build import constant, derived, placeholder, reshape, transpose
 from fusion_backend.graph.graph import Graph
-from fusion_backend.graph.node import Array, Node
+from fusion_backend.graph.node import Array, Node, Recipe
+from fusion_backend.ops import dtypes
+from fusion_backend.ops.dims import dims_in
 
 # The value of a node whose inputs are constants: a sequence for a tuple, None if it has none.
 Evaluator: TypeAlias = Callable[[Node], Array | Sequence[Array] | None]
@@ -45,7 +47,7 @@ def merge_common_nodes(graph: Graph) -> Graph:
 
 def _identity(node: Node) -> Hashable:
     """Literals are told apart by value. Two parameters differ even where their values agree."""
-    is_literal = node.is_constant and not node.name and node.shape == ()
+    is_literal = node.is_constant and not (node.name or node._recipe) and node.shape == ()
     return (node.dtype, node.value.tobytes()) if is_literal else node
 
 
@@ -76,22 +78,59 @@ def find_layers(graph: Graph) -> Graph:
 
 
 def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:
+    """What follows from constants alone becomes one, with those nodes as its recipe."""
+    values: dict[Node, Node] = {}
     tuples: dict[Node, Sequence[Array]] = {}
+    for node in graph.nodes:
+        if (value := _folded(node, values, tuples, evaluator)) is not None:
+            values[node] = value
+
+    @functools.cache
+    def with_recipe(node: Node) -> Node:
+        return _with_recipe(node, values[node], evaluator) if node in values else node
 
     def fold(node: Node, inputs: tuple[Node, ...]) -> Node:
-        node = node.replace(inputs=inputs)
-        if node.op == "getitem" and inputs[0] in tuples and _is_static_tensor(node):
-            return constant(tuples[inputs[0]][node.attrs["index"]], node.dtype)
-        is_ready = all(source.is_constant for source in inputs) and _can_fold(node)
-        if not is_ready or (value := evaluator(node)) is None:
-            return node
-        if isinstance(value, Sequence):
-            tuples[node] = value
-            return node
-        # A view of a parameter goes on under its name, which errors and reports then show.
-        return constant(value, node.dtype, inputs[0].name if node.kind == "view" else "")
+        pairs = zip(node.inputs, inputs, strict=True)
+        is_read = node not in values
+        return node.replace(
+            inputs=tuple(with_recipe(x) if is_read and x in values else y for x, y in pairs)
+        )
 
-    return graph.rewrite(fold)
+    outputs = zip(graph.outputs, graph.replay(graph.inputs, fold), strict=True)
+    return Graph(graph.inputs, [with_recipe(old) if old in values else new for old, new in outputs])
+
+
+def _folded(
+    node: Node, values: dict[Node, Node], tuples: dict[Node, Sequence[Array]], evaluator: Evaluator
+) -> Node | None:
+    if node.op == "getitem" and node.inputs[0] in tuples and _is_static_tensor(node):
+        return constant(tuples[node.inputs[0]][node.attrs["index"]], node.dtype)
+    inputs = tuple(values.get(source, source) for source in node.inputs)
+    is_ready = all(source.is_constant for source in inputs) and _can_fold(node)
+    if not is_ready or (value := evaluator(node.replace(inputs=inputs))) is None:
+        return None
+    if isinstance(value, Sequence):
+        tuples[node] = value
+        return None
+    # A view of a parameter goes on under its name, which errors and reports then show.
+    return constant(value, node.dtype, inputs[0].name if node.kind == "view" else "")
+
+
+def _with_recipe(node: Node, value: Node, evaluator: Evaluator) -> Node:
+    cone = Graph((), [node])
+    sources = [x for x in weights.constants_of(cone) if x.name or x._recipe]
+    stand_ins = [placeholder(x.name, x.dtype, x.shape) for x in sources]
+    formula = Graph(stand_ins, Graph(sources, [node]).replay(stand_ins, lambda *_: None))
+    recipe = Recipe(functools.partial(_fold_again, formula, evaluator), tuple(sources))
+    folded = value.replace(_recipe=recipe)
+    # A lone source can only be replaced whole, so it need not be held beside what it became.
+    return weights.without_sources(folded) if len(sources) == 1 else folded
+
+
+def _fold_again(formula: Graph, evaluator: Evaluator, *arrays: Array) -> Array:
+    sources = [constant(x, node.dtype) for x, node in zip(arrays, formula.inputs, strict=True)]
+    graph = Graph((), formula.replay(sources, lambda *_: None))
+    return fold_constants(graph, evaluator).outputs[0].value
 
 
 def _is_static_tensor(node: Node) -> bool:

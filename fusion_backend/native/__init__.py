@@ -1,12 +1,12 @@
 """The step executor and our own vector kernels, in C++. They hold no policy.
 
 _core.pyi   the interface
-core/       operands, steps, programs and loop nests: plain C++ for any CPU
+core/       operands, steps, formulas and loop nests: plain C++ for any CPU
 kernels/    written once over simd.h, and compiled once for each instruction set
 python/     the bindings, and the executor, which handles Python's objects
 """
 
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from fusion_backend.native._openmp import share_torchs_openmp
 
@@ -22,4 +22,28 @@ if not TYPE_CHECKING:
     Instruction: TypeAlias = tuple[str, str, tuple[int, ...], tuple[float | int, ...]]
     Term: TypeAlias = tuple[object, ...]
     Quantization: TypeAlias = tuple[float, int]
-    Int8Layer: TypeAlias = tuple[object, ...]
+
+
+class Int8Layer(NamedTuple):
+    """What `int8_layer` does with rows x of bytes, where an int8 counts as 128 more than it is:
+
+        y = (x @ weights + offsets) * scales + bias + addend
+        out = clamp(activation(y), low, high)
+
+    What there is for each column is padded to whole panels. The addend and `out` have dense rows,
+    and are float32 unless they have their numbers for each column.
+    """
+
+    source_factors: Any  # [K], of a float32 source, or None
+    panels: Any  # int8 [ceil(N / P), K * P], see `int8_panel_widths`
+    offsets: Any  # int32
+    scales: Any
+    bias: Any
+    addend: Any = None  # [M, N], which may be `out`
+    addend_scales: Any = None
+    addend_zero_point: int = 0
+    activation: Any = None  # an instruction that reads value 0
+    low: float = -float("inf")
+    high: float = float("inf")
+    out_factors: Any = None  # what turns the result into steps of `out`
+    out_zero_point: int = 0

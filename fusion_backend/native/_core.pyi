@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from fusion_backend.native import Int8Layer
+
 # slot, offset, dtype name, shape, strides; the offset and the strides count elements.
 Operand: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
 # op, result dtype, the values that it reads, immediates.
@@ -25,29 +27,12 @@ Term: TypeAlias = tuple[
 Reduction: TypeAlias = Literal["sum", "mean", "max"]
 # scale, zero point: a uint8 or int8 q stands for (q - zero point) * scale.
 Quantization: TypeAlias = tuple[float, int]
-# What an int8 layer does with rows x of bytes, among which an int8 counts as 128 more than it is:
-#   y = (x @ weights + offsets) * scales + bias + addend
-#   out = clamp(activation(y), low, high)
-# What there is for each column is padded to whole panels. The addend and `out` have dense rows, and
-# are float32 unless they have their numbers for each column.
-Int8Layer: TypeAlias = tuple[
-    Operand | None,  # factors [K] of a float32 source
-    Operand,  # panels: int8 [ceil(N / P), K * P], see `int8_panel_widths`
-    Operand,  # offsets: int32
-    Operand,  # scales
-    Operand,  # bias
-    Operand | None,  # addend [M, N], which may be `out`
-    Operand | None,  # its scales
-    int,  # and its zero point
-    Instruction | None,  # activation: a function of value 0
-    float,  # low
-    float,  # high
-    Operand | None,  # what turns the result into steps of `out`
-    int,  # and the zero point of those
-]
 
 def isa() -> str:
     """The form of our kernels in use: "avx512", "avx2" or "portable"."""
+
+def cpu_features() -> list[str]:
+    """Of "avx2", "avx512" and "vnni", those that the form in use may use."""
 
 def available_isas() -> list[str]: ...
 def set_isa(name: str) -> None:
@@ -103,7 +88,7 @@ class Step:
     @property
     def writes(self) -> list[int]: ...
 
-class Program:
+class Formula:
     """Elementwise arithmetic in SSA form: the inputs are the first values, the last is the result.
 
     The operands of an instruction have one dtype, but for `cast` and the condition of `where`.
@@ -125,7 +110,7 @@ class Program:
 
     def __init__(self, inputs: Sequence[str], instructions: Sequence[Instruction]) -> None: ...
 
-def elementwise(program: Program, inputs: Sequence[Operand], out: Operand, threads: int) -> Step:
+def elementwise(formula: Formula, inputs: Sequence[Operand], out: Operand, threads: int) -> Step:
     """All operands have the shape of `out`, which may be the same window as an input."""
 
 def copy(pairs: Sequence[tuple[Operand, Operand]], threads: int) -> Step:
@@ -146,6 +131,11 @@ def reduce(
 
 def cumsum(source: Operand, axis: int, out: Operand, threads: int) -> Step:
     """float32 or int64."""
+
+def sort(
+    source: Operand, axis: int, descending: bool, values: Operand, indices: Operand, threads: int
+) -> Step:
+    """float32 or int64. Equal values keep their order, and NaN counts as the largest."""
 
 def softmax(
     source: Operand, axis: int, log: bool, out: Operand, threads: int, wide: bool = False

@@ -4,8 +4,8 @@ import functools
 import os
 from importlib import metadata
 
+from fusion_backend._util.locks import building
 from fusion_backend.errors import FusionError
-from fusion_backend.locks import building
 from fusion_backend.native import _core
 from fusion_backend.onednn.api import OPENMP_RUNTIME, Api
 from fusion_backend.onednn.library import Library

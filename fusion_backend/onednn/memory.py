@@ -2,7 +2,7 @@
 
 from ctypes import POINTER, byref, c_int, c_int64
 
-from fusion_backend.locks import cached_property
+from fusion_backend._util.locks import cached_property
 from fusion_backend.onednn.api import BLOCKED_FORMAT, DATA_TYPES, Api, Handle, Query
 
 _DTYPE_NAMES = {code: name for name, code in DATA_TYPES.items()}

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fusion_backend._util.progress import progress_bar
 from fusion_backend.calling.interface import Interface
 from fusion_backend.calling.tensors import is_torch
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Array, Graph, Node
 from fusion_backend.native import IdError
-from fusion_backend.progress import progress_bar
 from fusion_backend.quantization.batches import Batch
 from fusion_backend.quantization.settings import Collector
 from fusion_backend.quantization.statistics import Statistics
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
 
@@ -32,7 +32,7 @@ def values_of(
     interface: Interface,
     values: Sequence[Node],
     batches: Iterable[Batch],
-    machine: Machine,
+    context: Context,
 ) -> Iterator[tuple[Batch, list[Array]]]:
     """Some values of a model, for each batch. Its state goes from one to the next, as in calls.
 
@@ -43,7 +43,7 @@ def values_of(
         graph.outputs[interface.updates[index]] if index in interface.updates else old
         for index, old in enumerate(graph.inputs[first:], first)
     ]
-    program = Program(Graph(graph.inputs, [*values, *next_state]), machine, native=True)
+    program = Program(Graph(graph.inputs, [*values, *next_state]), context, native=True)
     state = list(interface.state)
     for given in batches:
         batch = dataclasses.replace(given, sizes=dict(given.sizes))

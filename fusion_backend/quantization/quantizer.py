@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from fusion_backend import config
+from fusion_backend._util.decline import Decline, require
 from fusion_backend.amp.exemptions import excluded_names, sensitive_nodes
-from fusion_backend.decline import Decline, require
 from fusion_backend.errors import FusionError, OptionError, suggest
 from fusion_backend.graph import Array, Node, int8
 from fusion_backend.graph.graph import every_node
-from fusion_backend.graph.ops import INT8_OPS, POOLS, TABLE_READERS
+from fusion_backend.ops import LOOKUPS, POOLS, QUANTIZERS
 from fusion_backend.quantization import codes, weights
 from fusion_backend.quantization.batches import Batch, Batches
 from fusion_backend.quantization.calibration import observe, values_of, with_progress
@@ -28,7 +28,7 @@ from fusion_backend.quantization.smoothing import choose_factors, layer_noise
 from fusion_backend.quantization.statistics import Statistics
 from fusion_backend.quantization.unlike_ranges import uneven_values
 from fusion_backend.report import Declined
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.context import Context
 from fusion_backend.subgraph.registry import known_ops
 from fusion_backend.symbol import Symbol
 
@@ -39,7 +39,7 @@ _MOST_COPIES = 4
 
 
 def is_quantized(sym: Symbol) -> bool:
-    return any(node.op in INT8_OPS for node in every_node(sym._graph, bodies=False))
+    return any(node.op in QUANTIZERS for node in every_node(sym._graph, bodies=False))
 
 
 def with_folded_steps(sym: Symbol, options: Mapping[str, Any]) -> Symbol:
@@ -76,7 +76,7 @@ class Quantizer:
         self._shared: dict[tuple[Node, bool], tuple[Node, Node, Node | None]] = {}
 
         options = {**options, "tune": False, "strict": False, "fold_budget_mb": 0}
-        self.machine = Machine(config.resolve(options), sym._shape_check())
+        self.context = Context(config.resolve(options), sym._shape_check())
         self.batches: list[Batch] = []
         self._uneven: set[Node] = set()
         self._whole = self._extent(self.sites.values(), self._kept)
@@ -197,7 +197,7 @@ class Quantizer:
         mode, interface = self._settings.calib_mode, self.float_symbol._interface
         batches = Batches(data, interface, self._settings)
         shown = with_progress(map(remembered, batches), "Calibrating", batches.count)
-        results = values_of(self._graph, interface, list(watched), shown, self.machine)
+        results = values_of(self._graph, interface, list(watched), shown, self.context)
         observe(watched, results, None if isinstance(mode, str) else mode)
         return watched
 
@@ -258,4 +258,4 @@ class Quantizer:
 
 
 def _readers_of_tables(nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in nodes if node.op in TABLE_READERS]
+    return [node for node in nodes if node.op in LOOKUPS]

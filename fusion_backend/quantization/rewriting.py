@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.inline import inline
-from fusion_backend.graph.ops import INT8_OPS, TABLE_READERS
+from fusion_backend.ops import LOOKUPS, QUANTIZERS
 from fusion_backend.quantization.codes import Code
 from fusion_backend.quantization.extent import Extent
 from fusion_backend.quantization.sites import Site, parts_of
@@ -39,7 +39,7 @@ class Rewriter:
         self._floats: dict[Node, Node] = {}  # by the old value
         self._bytes: dict[Node, Node] = {}
         self._decoded: dict[Node, Node] = {}
-        self._numbers = {op: itertools.count() for op in INT8_OPS}
+        self._numbers = {op: itertools.count() for op in QUANTIZERS}
 
     def rewrite(self, graph: Graph) -> Graph:
         for node in graph.nodes:
@@ -123,7 +123,7 @@ class Rewriter:
         return layer.replace(inputs=inputs)
 
     def _lookup(self, node: Node, part: Node, inputs: tuple[Node, ...]) -> Node:
-        if part.op in TABLE_READERS and (stored := self._tables.get(node, {}).get(inputs[0])):
+        if part.op in LOOKUPS and (stored := self._tables.get(node, {}).get(inputs[0])):
             inputs = (self._stored(*stored, part), *inputs[1:])
         return part.replace(inputs=inputs)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusion_backend.decline import Decline, require
+from fusion_backend._util.decline import Decline, require
 from fusion_backend.graph import Node, int8
 
 _WEIGHTED = ("linear", "conv", "conv_transpose")

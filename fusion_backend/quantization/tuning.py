@@ -16,7 +16,7 @@ from fusion_backend.quantization.calibration import values_of, with_progress
 from fusion_backend.quantization.quantizer import Quantizer, with_folded_steps
 from fusion_backend.quantization.sites import layers_of
 from fusion_backend.report import Trial
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.context import Context
 from fusion_backend.symbol import Symbol
 
 _MOST_RETRIED = 8  # each costs a call of `evaluate`
@@ -80,24 +80,24 @@ class Search:
     def _ranking(self) -> list[str]:
         """Layers and lookups, by the error that each adds to the outputs when it alone is int8."""
         quantizer = self._quantizer
-        expected = self._outputs(quantizer.float_symbol._graph, quantizer.machine)
+        expected = self._outputs(quantizer.float_symbol._graph, quantizer.context)
 
         def error(name: str) -> float:
             others = dict.fromkeys(set(self._names) - {name}, "")
-            actual = self._outputs(quantizer.symbol(others)._graph, quantizer.machine.on_trial())
+            actual = self._outputs(quantizer.symbol(others)._graph, quantizer.context.on_trial())
             return sum(map(_relative_error, actual, expected))
 
         errors = {name: error(name) for name in with_progress(self._names, "Ranking layers")}
         return sorted(errors, key=lambda name: -errors[name])
 
-    def _outputs(self, graph: Graph, machine: Machine) -> list[Array]:
+    def _outputs(self, graph: Graph, context: Context) -> list[Array]:
         # Where no result is a float, as after an argmax, the floats before it stand in.
         floats, pending = list[Node](), list(graph.outputs)
         while pending and not floats:
             floats = [x for x in pending if x.dtype in dtypes.FLOATS]
             pending = list(dict.fromkeys(source for x in pending for source in x.inputs))
         interface, batches = self._quantizer.float_symbol._interface, self._quantizer.batches
-        results = values_of(graph, interface, floats, batches, machine)
+        results = values_of(graph, interface, floats, batches, context)
         return [x for _, arrays in results for x in arrays]
 
 
@@ -107,9 +107,9 @@ def _multiplications(quantizer: Quantizer) -> Counter[str]:
     # What a Python kernel does is not known.
     nodes = [x for x in graph.nodes if not (x._fusion and x._fusion.kernel)]
     layers, work = [(node, x) for node in nodes for x in layers_of(node)], Counter[str]()
-    machine = quantizer.machine.on_trial()
+    context = quantizer.context.on_trial()
     # Only a run gives the sizes that depend on data.
-    for batch, _ in values_of(graph, interface, graph.outputs, quantizer.batches, machine):
+    for batch, _ in values_of(graph, interface, graph.outputs, quantizer.batches, context):
         for node, layer in layers:
             spanned = layer.inputs[0] if layer.op == "conv_transpose" else layer
             places = list(dims.evaluate(spanned.shape, batch.sizes))

@@ -1,9 +1,11 @@
 """Weights and tables in int8."""
 
+import functools
+
 import numpy as np
 
 from fusion_backend.graph import Array, Node, int8
-from fusion_backend.graph.build import constant
+from fusion_backend.graph.weights import computed, without_sources
 from fusion_backend.quantization.rounding import round_together
 from fusion_backend.quantization.statistics import Statistics
 
@@ -11,7 +13,7 @@ from fusion_backend.quantization.statistics import Statistics
 # handed on. A row to which that happens is rounded plainly.
 _GROUP_STEPS = int8.GROUP_LIMIT - 3
 _LEAST_SCALE = np.finfo(np.float32).tiny
-_TABLE_BLOCK = 1 << 22  # numbers that are converted at once
+_BLOCK = 1 << 22  # numbers that are converted at once
 
 
 def quantize_weight(
@@ -23,23 +25,54 @@ def quantize_weight(
     takes back what they add on average.
     """
     source, bias = layer.input("weight"), layer.optional_input("bias")
-    weight = source.value
-    if factors is not None:
-        weight = weight / factors.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 2))
-    peaks = int8.group_peaks(int8.as_rows(weight / 8, layer))  # so that no sum overflows
-    peaks = peaks if by_channel else np.full_like(peaks, peaks.max())
-    scales = np.maximum(peaks * np.float32(8.001 / _GROUP_STEPS), _LEAST_SCALE)
-    each = scales.reshape(-1, *[1] * (weight.ndim - 1))
-    steps = np.rint(weight / each)
+    joins, scaling = int8.joins_last_taps(layer), 1 if factors is None else factors.ravel()
+    smooth = functools.partial(_smoothed, factors=factors)
+    weight = computed(smooth, source)
+    measure = functools.partial(_row_scales, joins_last_taps=joins, by_channel=by_channel)
+    scales = computed(measure, weight, name="")
+    steps = computed(_rounded, weight, scales, dtype="int8")
     if statistics:
-        scaling = 1 if factors is None else factors.ravel()
-        better = round_together(weight / each, statistics, scaling)
-        fits = int8.group_peaks(int8.as_rows(better, layer)) < int8.GROUP_LIMIT
-        steps[fits] = better[fits]
-        lost = (weight - steps * each).reshape(*weight.shape[:2], -1).sum(axis=2)
-        shift = np.einsum("oi,i->o", lost, statistics.mean * scaling)
-        bias = constant(shift + (bias.value if bias else 0), "float32", bias.name if bias else "")
-    return constant(steps, "int8", source.name), constant(scales, "float32"), bias
+        # The recipe rounds plainly, since it would have to hold the statistics to do this again.
+        better = round_together(_in_steps(weight.value, scales.value), statistics, scaling)
+        fits = int8.group_peaks(int8.as_rows(better, joins)) < int8.GROUP_LIMIT
+        chosen = np.where(fits.reshape(-1, *[1] * (better.ndim - 1)), better, steps.value)
+        steps = computed(_rounded, weight, scales, dtype="int8", value=chosen)
+        correct = functools.partial(_corrected_bias, mean=statistics.mean * scaling)
+        given, name = [weight, steps, scales, *filter(None, [bias])], bias.name if bias else ""
+        bias = without_sources(computed(correct, *given, dtype="float32", name=name))
+    return without_sources(steps), without_sources(scales), bias
+
+
+def _smoothed(weight: Array, factors: Array | None) -> Array:
+    if factors is None:
+        return weight
+    return np.asarray(weight / factors.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 2)))
+
+
+def _row_scales(weight: Array, joins_last_taps: bool, by_channel: bool) -> Array:
+    peaks = int8.group_peaks(int8.as_rows(weight / 8, joins_last_taps))  # so that no sum overflows
+    peaks = peaks if by_channel else np.full_like(peaks, peaks.max())
+    return np.asarray(np.maximum(peaks * np.float32(8.001 / _GROUP_STEPS), _LEAST_SCALE))
+
+
+def _in_steps(weight: Array, scales: Array) -> Array:
+    return np.asarray(weight / scales.reshape(-1, *[1] * (weight.ndim - 1)))
+
+
+def _rounded(weight: Array, scales: Array) -> Array:
+    """In blocks, so that a large table is never held twice as floats."""
+    steps = np.empty(weight.shape, np.int8)
+    count = max(_BLOCK // weight[:1].size, 1) if weight.size else 1
+    for block in (slice(start, start + count) for start in range(0, len(weight), count)):
+        steps[block] = np.rint(_in_steps(weight[block], scales[block]))
+    return steps
+
+
+def _corrected_bias(
+    weight: Array, steps: Array, scales: Array, bias: Array | int = 0, *, mean: Array
+) -> Array:
+    lost = weight - steps * scales.reshape(-1, *[1] * (weight.ndim - 1))
+    return np.asarray(np.einsum("oi,i->o", lost.reshape(*weight.shape[:2], -1).sum(2), mean) + bias)
 
 
 def is_worth_storing(table: Node) -> bool:
@@ -51,10 +84,10 @@ def is_worth_storing(table: Node) -> bool:
 
 def quantize_table(table: Node) -> tuple[Node, Node]:
     """Its steps, and a scale for each row."""
-    values = table.value
-    steps, scales = np.empty(values.shape, np.int8), np.empty(len(values), np.float32)
-    count = max(_TABLE_BLOCK // values.shape[1], 1)
-    for block in (slice(start, start + count) for start in range(0, len(values), count)):
-        scales[block] = np.maximum(np.abs(values[block]).max(axis=1) / 127, _LEAST_SCALE)
-        steps[block] = np.rint(values[block] / scales[block, None])
-    return constant(steps, name=table.name), constant(scales)
+    scales = computed(_table_scales, table, name="")
+    return without_sources(computed(_rounded, table, scales)), without_sources(scales)
+
+
+def _table_scales(table: Array) -> Array:
+    peaks = np.maximum(table.max(axis=1), -table.min(axis=1))
+    return np.asarray(np.maximum(peaks / 127, _LEAST_SCALE))

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fusion_backend import native
 from fusion_backend.graph import Array, Node, dims, dtypes
 from fusion_backend.report import Kernel
 from fusion_backend.runtime import memory
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.notes import PlanNotes
 from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.units import Unit
@@ -23,17 +25,17 @@ _WORTH_A_FORK = 16_384  # elements of memory-bound work; less is done before oth
 class _Emitted:
     step: native.Step
     kernel: Kernel
-    complaints: Sequence[tuple[str, str]]
+    id_errors: Sequence[tuple[str, str]]
 
 
 class PlanBuilder:
     """A lowering reads its inputs with `view`, emits steps, and `bind`s its outputs."""
 
-    def __init__(self, machine: Machine, schedule: Schedule, sizes: Mapping[str, int]) -> None:
-        self.machine, self.schedule = machine, schedule
+    def __init__(self, context: Context, schedule: Schedule, sizes: Mapping[str, int]) -> None:
+        self.context, self.schedule = context, schedule
         self._sizes = sizes
         self._values: dict[Node, View | Reshaped] = {}
-        self._joins: dict[Node, View] = {}  # concats whose buffer a producer has asked for
+        self._join_buffers: dict[Node, View] = {}  # concats whose buffer a producer has asked for
         self._windows: dict[Node, dict[Node, View]] = {}  # and where each of their inputs goes
         self._slots = 0
         self._inputs: list[tuple[int, str, tuple[int, ...]]] = []
@@ -67,8 +69,8 @@ class PlanBuilder:
 
     def lazy_view(self, node: Node) -> View | Reshaped:
         if node not in self._values:
-            value = self.machine.shared(node, lambda: node.value)
-            self._values[node] = self.constant(value, node.dtype)
+            held = node if node._data is not None else self.context.packed(np.asarray, node)
+            self._values[node] = self.constant(held.value, node.dtype)
         return self._values[node]
 
     def is_bound(self, node: Node) -> bool:
@@ -79,7 +81,7 @@ class PlanBuilder:
 
         Never a count in between: GNU OpenMP ends the threads that a team leaves out.
         """
-        return self.machine.threads if elements >= _WORTH_A_FORK else 1
+        return self.context.threads if elements >= _WORTH_A_FORK else 1
 
     def can_overwrite(self, node: Node) -> bool:
         """Whether `node` is a dense temporary that the unit reads in no other way, and last."""
@@ -95,7 +97,7 @@ class PlanBuilder:
     # Buffers.
 
     def constant(self, array: Array, dtype: str | None = None) -> View:
-        """A contiguous array. A large one should come from `machine.shared`."""
+        """A contiguous array. A large one should come from `Context.packed`."""
         view = self._new_slot(dtype or array.dtype.name, array.shape)
         self._constants[view.slot] = array.view(dtypes.storage(view.dtype))
         return view
@@ -113,21 +115,21 @@ class PlanBuilder:
 
         It may have any strides. A kernel that cannot write those allocates for itself instead.
         """
-        if node in self._joins:
-            return self._joins[node]
+        if node in self._join_buffers:
+            return self._join_buffers[node]
         if self.schedule.is_output(node):
             order = None
         view = self._part_of_reader(node, order) or self.allocate(
             node.dtype, self.shape(node), order
         )
         if node.op in ("concat", "stack"):
-            self._joins[node] = view
+            self._join_buffers[node] = view
             self._windows[node] = dict(zip(node.inputs, self.parts(node, view), strict=True))
             self._keep(view.slot, node)
         return view
 
     def _part_of_reader(self, node: Node, order: Sequence[int] | None) -> View | None:
-        if (reader := self.schedule.hosts.get(node)) is None:
+        if (reader := self.schedule.joins.get(node)) is None:
             return None
         if reader.op == "reshape":
             whole = self._part_of_reader(reader, None)
@@ -156,17 +158,17 @@ class PlanBuilder:
     # Steps.
 
     def emit(
-        self, step: native.Step, detail: str = "", complaints: Sequence[tuple[str, str]] = ()
+        self, step: native.Step, detail: str = "", id_errors: Sequence[tuple[str, str]] = ()
     ) -> None:
-        """Add a step. `complaints` has, for each operand of ids, the words around a bad one."""
+        """Add a step. `id_errors` has, for each operand of ids, the words around a bad one."""
         if (unit := self._unit) is None:
             self._each_call.append(_Emitted(step, Kernel("call", "", step.kernel, detail), ()))
             return
-        notes = dict.fromkeys(x.attrs["note"] for x in unit.inputs if "note" in x.attrs)
+        notes = dict.fromkeys(x._recipe.note for x in unit.inputs if x._recipe)
         detail = "; ".join(filter(None, (detail, *notes)))
         kernel = Kernel(unit.lead.name, unit.lead.module_path, step.kernel, detail)
         steps = self._once if self.schedule.is_fixed(unit.result) else self._each_call
-        steps.append(_Emitted(step, kernel, complaints))
+        steps.append(_Emitted(step, kernel, id_errors))
 
     def copy(self, pairs: Sequence[tuple[View, View]], detail: str = "") -> None:
         """Copy each source to its destination, unless it lies there already."""
@@ -202,7 +204,7 @@ class PlanBuilder:
         """The steps that `emit` would add, as a plan that runs on zeros. Nothing here changes."""
         trial = copy.copy(self)
         vars(trial).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, dict)})
-        trial.machine = self.machine.on_trial()
+        trial.context = self.context.on_trial()
         emitted: list[_Emitted] = []
         trial._each_call = trial._once = emitted
         emit(trial)
@@ -250,7 +252,7 @@ class PlanBuilder:
         self._constants.update(held)
         if self._once:
             self._plan(self._once, [], [], native.Arenas()).run([], False)
-        plan = self._plan(self._each_call, self._inputs, outputs, self.machine.arenas)
+        plan = self._plan(self._each_call, self._inputs, outputs, self.context.arenas)
         return plan, sum(array.nbytes for array in held.values())
 
     def _claim_output(self, node: Node, taken: set[int]) -> tuple[int, str, tuple[int, ...]]:
@@ -275,7 +277,7 @@ class PlanBuilder:
         plan = native.Plan(steps, inputs, outputs, constants, places, arenas, memory.GUARD_BYTES)
         plan.notes = PlanNotes(
             [entry.kernel for entry in emitted],
-            [entry.complaints for entry in emitted],
+            [entry.id_errors for entry in emitted],
             self._input_names,
         )
         return plan

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fusion_backend.calling.tensors import is_torch
+from fusion_backend import fallback
+from fusion_backend.calling.tensors import to_array
 from fusion_backend.errors import FusionError, IdOutOfRangeError
 from fusion_backend.graph import Array, Node, dims, dtypes
-from fusion_backend.profile import TimedStep
-from fusion_backend.report import Kernel
+from fusion_backend.report import Kernel, TimedStep
 
 
 class Hosted(ABC):
@@ -45,20 +45,18 @@ class Hosted(ABC):
 
 
 class InTorch(Hosted):
-    def __init__(self, node: Node) -> None:
-        from fusion_backend.frontend import arrays, evaluate  # a native model needs no torch
-
+    def __init__(self, node: Node, safe_accumulation: bool) -> None:
         super().__init__(node)
-        self.kernel, self._evaluate = f"torch:{node.op}", evaluate.evaluate
+        self.kernel, self._is_safe = f"torch:{node.op}", safe_accumulation
         self._constants = [
-            arrays.to_tensor(x.value, x.dtype) if x.is_constant else None for x in node.inputs
+            fallback.to_tensor(x.value, x.dtype) if x.is_constant else None for x in node.inputs
         ]
 
     def _compute(self, values: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> Any:
         given = iter(values)
         inputs = [next(given) if constant is None else constant for constant in self._constants]
         try:
-            return self._evaluate(self.node, inputs, sizes)
+            return fallback.evaluate(self.node, inputs, sizes, self._is_safe)
         except (IndexError, RuntimeError) as error:
             is_lookup = "embedding" in self.node.op or self.node.op in ("index", "gather")
             if not (is_lookup and re.search("index|indices|idx", f"{type(error)} {error}".lower())):
@@ -97,9 +95,9 @@ class PythonKernel(Hosted):
             self._checked(x, node, sizes) for x, node in zip(parts, expected, strict=True)
         ]
         if as_torch:
-            from fusion_backend.frontend.arrays import to_tensor
-
-            results = [to_tensor(x, node.dtype) for x, node in zip(results, expected, strict=True)]
+            results = [
+                fallback.to_tensor(x, node.dtype) for x, node in zip(results, expected, strict=True)
+            ]
         return results if self.node.dtype == dtypes.TUPLE else results[0]
 
     def _checked(self, result: Any, node: Node, sizes: dict[str, int]) -> Array:
@@ -114,11 +112,7 @@ class PythonKernel(Hosted):
 
 def _read_only(value: Any, dtype: str) -> Array:
     """Native code and torch hand bfloat16 over as raw words, and a kernel needs numbers."""
-    if is_torch(value):
-        from fusion_backend.frontend.arrays import to_array
-
-        value = to_array(value)
-    array = np.asarray(value)
+    array = np.asarray(to_array(value))
     is_raw = dtype == "bfloat16" and array.dtype == dtypes.storage(dtype)
     array = array.view(dtypes.numbers(dtype) if is_raw else array.dtype)
     array.flags.writeable = False

@@ -8,40 +8,41 @@ import numpy as np
 from fusion_backend import native
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Array, Graph, dtypes
-from fusion_backend.graph.ops import LAYERS
 from fusion_backend.onednn import Arg, Library
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.ops import LAYERS
+from fusion_backend.runtime.context import Context
 
 # oneDNN takes bfloat16 on these too, by an emulation of its own that is slower than float32.
 _WITHOUT_INSTRUCTIONS = ("avx512_core", "avx512_core_vnni")
 
 
-def choose_precisions(graph: Graph, machine: Machine) -> None:
+def choose_precisions(graph: Graph, context: Context) -> None:
     """Note which low dtypes of the graph's layers have kernels here, and report the rest."""
     used = {node.dtype for node in graph.nodes if node.op in LAYERS} & dtypes.LOW_FLOATS
     for dtype in sorted(used):
-        if machine.library and has_kernels(machine.library, dtype):
-            machine.low_kernels.add(dtype)
-            machine.notes.append(f"{dtype} layers run on oneDNN's {dtype} kernels")
+        if context.library and has_kernels(context.library, dtype):
+            context.features.add(dtype)
+            context.notes.append(f"{dtype} layers run on oneDNN's {dtype} kernels")
         else:
-            _report_emulation(dtype, machine)
+            _report_emulation(dtype, context)
 
 
-def has_int8_kernels(machine: Machine | None) -> bool:
+def has_int8_kernels(context: Context | None) -> bool:
     """Their portable form is right, but slower than float32."""
-    if machine and native.isa() == "portable":
-        _report_emulation("int8", machine)
-    return native.isa() != "portable"
+    has_kernels = "avx2" in native.cpu_features()
+    if context and not has_kernels:
+        _report_emulation("int8", context)
+    return has_kernels
 
 
-def _report_emulation(dtype: str, machine: Machine) -> None:
+def _report_emulation(dtype: str, context: Context) -> None:
     message = (
         f"{dtype} is emulated: there is no kernel for it on this CPU, so values are rounded "
         "to it and computed in float32. That is no faster than float32"
     )
-    if machine.options.strict:
+    if context.options.strict:
         raise FusionError(f"strict is on, and {message}")
-    machine.notes.append(message)
+    context.notes.append(message)
     _warn_once(message)
 
 

@@ -14,13 +14,13 @@ from fusion_backend.report import Kernel
 class PlanNotes:
     kernels: Sequence[Kernel]
     # For each step and each of its operands of ids, the words before and after a bad one.
-    complaints: Sequence[Sequence[tuple[str, str]]]
+    id_errors: Sequence[Sequence[tuple[str, str]]]
     inputs: Mapping[int, tuple[str, tuple[int, ...]]]  # slots that hold an input: name and shape
 
 
 def explain(error: native.IdError) -> IdOutOfRangeError:
     notes: PlanNotes = error.plan.notes
-    before, after = notes.complaints[error.step][error.source]
+    before, after = notes.id_errors[error.step][error.source]
     if error.slot in notes.inputs:
         name, shape = notes.inputs[error.slot]
         place = [int(index) for index in np.unravel_index(error.element, shape)]

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from fusion_backend.calling.tensors import dtype_name, is_torch
+from fusion_backend import fallback
+from fusion_backend._util.locks import cached_property
+from fusion_backend.calling.tensors import dtype_name, is_torch, to_array
 from fusion_backend.graph import Graph, Node, dtypes
-from fusion_backend.locks import cached_property
 from fusion_backend.native import NotFiniteError
-from fusion_backend.profile import TimedStep
-from fusion_backend.report import Kernel, TorchOp
+from fusion_backend.report import Kernel, TimedStep, TorchOp
+from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
 from fusion_backend.runtime.lowering import why_not_native
-from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.rewrites import prepare
 from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.segment import Segment
@@ -32,7 +32,7 @@ def _torch_nodes(graph: Graph, native: bool, has_onednn: bool) -> dict[Node, str
     reasons = {
         node: why_not_native(node, has_onednn) if native else "the backend is NONE"
         for node in graph.nodes
-        if not _has_python_kernel(node.inputs[0] if node.op == "getitem" else node)
+        if not _has_python_kernel(node)
     }
     return {node: reason for node, reason in reasons.items() if reason}
 
@@ -44,22 +44,22 @@ def _listed(reasons: Mapping[Node, str]) -> list[TorchOp]:
 
 
 def _has_python_kernel(node: Node) -> bool:
-    return node._fusion is not None
+    return (node.inputs[0] if node.op == "getitem" else node)._fusion is not None
 
 
 class Program:
     def __init__(
-        self, graph: Graph, machine: Machine, *, native: bool, emulate: bool = False
+        self, graph: Graph, context: Context, *, native: bool, emulate: bool = False
     ) -> None:
-        self._source, self._machine, self._is_native = graph, machine, native
-        safe = machine.options.safe_accumulation
-        self._graph = graph = prepare(graph, machine, native=native, safe=safe, emulate=emulate)
-        in_torch = _torch_nodes(graph, native, machine.library is not None)
+        self._source, self._context, self._is_native = graph, context, native
+        safe = context.options.safe_accumulation
+        self._graph = graph = prepare(graph, context, native=native, safe=safe, emulate=emulate)
+        in_torch = _torch_nodes(graph, native, context.library is not None)
         self.torch_ops = _listed(in_torch)
 
-        hosted: dict[Node, Hosted] = {node: InTorch(node) for node in in_torch}
+        hosted: dict[Node, Hosted] = {node: InTorch(node, safe) for node in in_torch}
         for node in graph.nodes:
-            if node not in hosted and (_has_python_kernel(node) or node.op == "getitem"):
+            if node not in hosted and _has_python_kernel(node):
                 hosted[node] = Part(node) if node.op == "getitem" else PythonKernel(node)
         units = list(find_units(graph, alone=hosted))
 
@@ -67,8 +67,8 @@ class Program:
         self.whole: Segment | None = None
         if not hosted and all(_is_plain(node) for node in (*graph.inputs, *graph.outputs)):
             schedule = Schedule(units, graph.inputs, graph.outputs)
-            self.whole = Segment(schedule, machine, is_whole_graph=True)
-        self._stages = [self.whole] if self.whole else list(self._deal(units, hosted))
+            self.whole = Segment(schedule, context, is_whole_graph=True)
+        self._stages = [self.whole] if self.whole else list(self._into_stages(units, hosted))
         self._last_stage = {x: index for index, s in enumerate(self._stages) for x in s.inputs}
         self._from_segments = {x for s in self._stages if isinstance(s, Segment) for x in s.outputs}
 
@@ -76,14 +76,14 @@ class Program:
     def emulation(self) -> "Program":
         """The same with int8 in float32, which can hold a NaN or an infinity, as no byte can.
 
-        Threads that race for it all get one, for the machine keeps the weights of each that runs.
+        Threads that race for it all get one, for the context keeps the weights of each that runs.
         """
-        return Program(self._source, self._machine, native=self._is_native, emulate=True)
+        return Program(self._source, self._context, native=self._is_native, emulate=True)
 
-    def _deal(
+    def _into_stages(
         self, units: Sequence[Unit], hosted: Mapping[Node, Hosted]
     ) -> Iterator[Hosted | Segment]:
-        graph, machine = self._graph, self._machine
+        graph, context = self._graph, self._context
         for is_hosted, run in itertools.groupby(units, lambda unit: unit.lead in hosted):
             members = list(run)
             if is_hosted:
@@ -98,7 +98,7 @@ class Program:
                 for node in unit.outputs
                 if not graph.stays_inside(node, inside)
             ]
-            yield Segment(Schedule(members, inputs, outputs), machine, is_whole_graph=False)
+            yield Segment(Schedule(members, inputs, outputs), context, is_whole_graph=False)
 
     def run(
         self,
@@ -129,12 +129,8 @@ class Program:
         if not (as_torch or self.torch_ops):
             return self._run_stages([np.asarray(x) for x in tensors], sizes, False, timings)
 
-        import torch
-
-        from fusion_backend.frontend.arrays import to_array, to_tensor
-
-        tensors = [x if is_torch(x) else to_tensor(x) for x in tensors]
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        tensors = [x if is_torch(x) else fallback.to_tensor(x) for x in tensors]
+        with fallback.inference():
             outputs = self._run_stages(tensors, sizes, True, timings)
         return outputs if as_torch else [x if x is None else to_array(x) for x in outputs]
 
@@ -162,7 +158,7 @@ class Program:
 
 
 def as_numbers(values: Sequence[Any], nodes: Sequence[Node]) -> list[Any]:
-    """Native code and torch hand bfloat16 to NumPy as raw words."""
+    """Native code and torch hand bfloat16 to NumPy as raw bits."""
     return [
         x.view(dtypes.numbers(node.dtype))
         if node.dtype == "bfloat16" and isinstance(x, np.ndarray)
@@ -187,11 +183,7 @@ def _converted(value: Any, node: Node) -> Any:
 
 
 def _constant(node: Node, as_torch: bool) -> Any:
-    if not as_torch:
-        return node.value
-    from fusion_backend.frontend.arrays import to_tensor
-
-    return to_tensor(node.value, node.dtype)
+    return fallback.to_tensor(node.value, node.dtype) if as_torch else node.value
 
 
 def _copy(value: Any) -> Any:

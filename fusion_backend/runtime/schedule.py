@@ -23,15 +23,15 @@ class Schedule:
         self._last_read.update(dict.fromkeys(outputs, math.inf))
 
         # For a value that may be written straight into a concat's buffer: its reader on the way.
-        self.hosts: dict[Node, Node] = {}
+        self.joins: dict[Node, Node] = {}
         nesting: dict[Node, int] = {}
         for reader in (unit.lead for unit in reversed(units)):
             level = nesting.get(reader, 0)
             leads_to_join = reader.op in ("concat", "stack") or (reader.op == "reshape" and level)
             if leads_to_join and level < _MAX_NESTING:
-                guests = [x for x in reader.inputs if not self.is_fixed(x)]
-                self.hosts.update(dict.fromkeys(guests, reader))
-                nesting.update(dict.fromkeys(guests, level + 1))
+                parts = [x for x in reader.inputs if not self.is_fixed(x)]
+                self.joins.update(dict.fromkeys(parts, reader))
+                nesting.update(dict.fromkeys(parts, level + 1))
 
     def is_fixed(self, node: Node) -> bool:
         """Whether the value depends on shapes alone, and so is computed once for each plan."""

@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from fusion_backend import native
+from fusion_backend._util.locks import building
 from fusion_backend.calling.tensors import dtype_name, plain
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import dims, dtypes
 from fusion_backend.graph.consistency import Inconsistent
-from fusion_backend.locks import building
-from fusion_backend.profile import TimedStep
-from fusion_backend.report import Kernel
+from fusion_backend.report import Kernel, TimedStep
 from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.lowering import lower
 from fusion_backend.runtime.lowering.elementwise import convert
-from fusion_backend.runtime.machine import Machine
 from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.units import TAKE_POST_OPS
 from fusion_backend.runtime.views import ShapeError
@@ -28,10 +27,10 @@ MAX_PLAN_BYTES = 64 << 20  # of masks and the like that plans hold; weights are 
 
 
 class Segment:
-    def __init__(self, schedule: Schedule, machine: Machine, *, is_whole_graph: bool) -> None:
+    def __init__(self, schedule: Schedule, context: Context, *, is_whole_graph: bool) -> None:
         self.inputs, self.outputs = schedule.inputs, schedule.outputs
         self.plans = native.PlanCache(MAX_PLANS, MAX_PLAN_BYTES)
-        self._schedule, self._machine = schedule, machine
+        self._schedule, self._context = schedule, context
         # The whole graph's sizes follow from its inputs' shapes. A part's may not.
         nodes = [] if is_whole_graph else [node for unit in schedule.units for node in unit.nodes]
         used = dims.dims_in([(node.shape, node.attrs) for node in nodes])
@@ -47,7 +46,7 @@ class Segment:
         key = tuple([sizes[name] for name in self._key_names])
         if timings is None and (outputs := self.plans.run(tensors, key, as_torch)) is not None:
             return outputs
-        tensors = [as_words(plain(n.name, x)) for n, x in zip(self.inputs, tensors, strict=True)]
+        tensors = [as_raw_bits(plain(n.name, x)) for n, x in zip(self.inputs, tensors, strict=True)]
         with building:
             if (plan := self.plans.find(tensors, key)) is None:
                 with self._tuning():
@@ -65,7 +64,7 @@ class Segment:
         return self.plans.last.notes.kernels if self.plans.last else ()
 
     def _tuning(self) -> contextlib.AbstractContextManager[None]:
-        if (tuner := self._machine.tuner) is None:
+        if (tuner := self._context.tuner) is None:
             return contextlib.nullcontext()
         return tuner.showing_progress(
             sum(unit.lead.op in TAKE_POST_OPS for unit in self._schedule.units)
@@ -73,12 +72,12 @@ class Segment:
 
     def _make_plan(self, tensors: Sequence[Any], sizes: dict[str, int]) -> tuple[native.Plan, int]:
         try:
-            if self._machine.check_shapes:
-                self._machine.check_shapes(sizes)
+            if self._context.check_shapes:
+                self._context.check_shapes(sizes)
         except Inconsistent as error:
             raise self._refusal("the saved graph", tensors, error) from None
         native.require_headroom()  # oneDNN does not survive even a small allocation that fails
-        builder = PlanBuilder(self._machine, self._schedule, sizes)
+        builder = PlanBuilder(self._context, self._schedule, sizes)
         for node, tensor in zip(self.inputs, tensors, strict=True):
             view = builder.add_input(node, dtype_name(tensor).replace("uint16", "bfloat16"))
             if view.shape != tuple(tensor.shape):
@@ -109,7 +108,7 @@ class Segment:
         return InputError(f"{what} cannot run on the shapes of {shapes}: {cause}")
 
 
-def as_words(tensor: Any) -> Any:
+def as_raw_bits(tensor: Any) -> Any:
     """Native code knows NumPy's bfloat16 as raw words."""
     is_array = isinstance(tensor, np.ndarray)
     return tensor.view(dtypes.storage(tensor.dtype.name)) if is_array else tensor

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fusion_backend import native
+from fusion_backend._util.progress import progress_bar
 from fusion_backend.onednn import Library
-from fusion_backend.progress import progress_bar
 from fusion_backend.runtime.choice_file import ChoiceFile
 
 if TYPE_CHECKING:

@@ -1,19 +1,15 @@
-"""Units: the groups of nodes that are lowered as wholes.
-
-Once fused nodes are opened, the nodes of each carry its name. Only nodes of one name share a unit,
-so what is fused is the patterns' decision. How it is tiled into kernels is decided here.
-"""
+"""Units: the nodes that are lowered together. Each group is tiled into one or more of them."""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from fusion_backend.graph import Graph, Node
-from fusion_backend.graph.ops import LAYERS
+from fusion_backend.graph import Graph, Node, dtypes
+from fusion_backend.graph.table_rows import DENSE_LOOKUPS
+from fusion_backend.ops import LAYERS
 
-TAKE_POST_OPS = LAYERS - {"attention"} | {"int8_linear", "int8_conv"}
-LOOKUPS = frozenset({"embedding", "embedding_bag"})
-_AROUND_LOOKUPS = LOOKUPS | {"cast", "add", "sum", "mean", "concat", "stack", "quantize"}
+TAKE_POST_OPS = LAYERS - {"attention"}
+_AROUND_LOOKUPS = DENSE_LOOKUPS | {"cast", "add", "sum", "mean", "concat", "stack", "quantize"}
 _MAX_ELEMENTWISE = 48  # each value of a pass takes a block of the first-level cache
 
 
@@ -24,9 +20,10 @@ class Unit:
     - a layer, and then elementwise nodes of its shape;
     - elementwise nodes of one shape;
     - an `add`, and the layer norm or RMS norm of it;
+    - an op that has several results, and the `getitem` of each;
     - lookups, with the views, casts, sums and concats around them, and a `quantize` after.
 
-    Only the last kind has more than one output.
+    Only the last two kinds have more than one output.
     """
 
     lead: Node  # the node whose op chooses the lowering
@@ -41,13 +38,20 @@ class Unit:
 
 def find_units(graph: Graph, alone: Collection[Node]) -> Iterator[Unit]:
     """The graph's units, in an order to run them in. The nodes in `alone` join no other."""
-    for _, run in itertools.groupby(graph.nodes, lambda node: node if node in alone else node.name):
+    nodes = [node for node in graph.nodes if node.op != "getitem" or node in alone]
+    for _, run in itertools.groupby(nodes, lambda node: node if node in alone else node._group):
         nodes = list(run)
         front = list(itertools.takewhile(_belongs_with_lookups, nodes))
-        if lookup := next((node for node in front if node.op in LOOKUPS), None):
+        if lookup := next((node for node in front if node.op in DENSE_LOOKUPS), None):
             yield _unit(graph, lookup, front)
             nodes = nodes[len(front) :]
-        yield from _tile(graph, nodes)
+        for unit in _tile(graph, nodes):
+            has_parts = unit.lead.dtype == dtypes.TUPLE and unit.lead not in alone
+            yield (
+                _unit(graph, unit.lead, [unit.lead, *graph.readers(unit.lead)])
+                if has_parts
+                else unit
+            )
 
 
 def _belongs_with_lookups(node: Node) -> bool:

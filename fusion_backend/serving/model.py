@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, TypeAlias
 
-from fusion_backend import artifact
+from fusion_backend import api, artifact
 from fusion_backend.calling.values import batch_names, made_up
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import Array, Shape, dtypes
-from fusion_backend.graph.dims import dims_in, evaluate
 from fusion_backend.graph.rows import why_rows_interact
 from fusion_backend.model import FusedModel
+from fusion_backend.ops.dims import dims_in, evaluate
 from fusion_backend.serving.files import Snapshot
 from fusion_backend.serving.refusal import log
 from fusion_backend.serving.settings import Settings
@@ -45,8 +45,8 @@ Loader: TypeAlias = Callable[[Snapshot], Model]
 def load(snapshot: Snapshot, settings: Settings, options: Mapping[str, Any]) -> Model:
     """The model in a file, warm."""
     name = snapshot.name
-    fused = artifact.load_sealed(snapshot.copy.fileno(), str(snapshot.path), **options)
-    summary = artifact.summary(fused)
+    fused = api.load_file(snapshot.path, options, snapshot.copy.fileno())
+    summary = artifact.summary(fused.symbol)
     model = adapt(fused, name in settings.assume_independent_rows)
     labels = {
         "checksum": summary.checksum,

@@ -4,6 +4,7 @@ import logging
 import sys
 import warnings
 
+from fusion_backend.calling.definition import NONE
 from fusion_backend.config import Options
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
@@ -13,7 +14,7 @@ from fusion_backend.graph.simplify import fold_amp_casts
 from fusion_backend.report import Declined, fused_nodes
 from fusion_backend.subgraph.api import SubgraphProperty
 from fusion_backend.subgraph.partitioner import partition
-from fusion_backend.subgraph.registry import NONE, find_backend, pattern_names, plugin_of
+from fusion_backend.subgraph.registry import find_backend, pattern_names, plugin_of
 
 _logger = logging.getLogger("fusion_backend")
 

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fusion_backend.decline import Decline, require
+from fusion_backend._util.decline import Decline, require
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Fusion, Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
-from fusion_backend.graph.ops import OPS
+from fusion_backend.ops import OPS
 from fusion_backend.report import Declined
 from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
 from fusion_backend.subgraph.order import Contraction

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Iterable
 from importlib import metadata
 
+from fusion_backend._util.locks import building
+from fusion_backend.calling.definition import NONE
 from fusion_backend.errors import UnknownBackendError, suggest
 from fusion_backend.graph.graph import Graph, every_node
-from fusion_backend.graph.ops import OPS
-from fusion_backend.locks import building
+from fusion_backend.ops import OPS
 from fusion_backend.subgraph.api import SubgraphProperty
 
-NONE = "NONE"
 _ENTRY_POINTS = "fusion_backend.patterns"
 _BUILT_IN = "fusion_patterns"
 _ALIASES = {

@@ -5,6 +5,7 @@ batch_norm(W x + b) = (s W) x + (s (b - mean) + shift),  s = weight / sqrt(varia
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,35 +36,44 @@ def fold_into_layer(subgraph: Graph, ops: tuple[str, ...]) -> Graph:
             if node.op == "batch_norm":
                 return _with_batch_norm(layer, node)
             if bias := added_bias(node, old):
-                return _with(layer, layer.input("weight"), _bias(layer) + bias.value.ravel())
+                return _with(layer, layer.input("weight"), _summed, bias)
         return None
 
     return subgraph.rewrite(fold)
 
 
-def _bias(layer: Node) -> Any:
-    bias = layer.optional_input("bias")
-    return bias.value.astype(np.float64) if bias else 0.0
+def _with(layer: Node, weight: Node, new_bias: Callable[..., Any], *sources: Node) -> Node:
+    """`layer` with another weight, and with the bias `new_bias(its bias, *sources)`."""
+    bias, shape = layer.optional_input("bias"), (layer.shape[channel_axis(layer)],)
+    bias = derived(new_bias, bias or constant(0.0), *sources, shape=shape, dtype=layer.dtype)
+    return layer.replace(inputs=(layer.input("input"), weight, bias))
 
 
-def _with(layer: Node, weight: Node, bias: Any) -> Node:
-    return layer.replace(inputs=(layer.input("input"), weight, constant(bias, layer.dtype)))
+def _summed(bias: Any, other: Any) -> Any:
+    return bias.astype(np.float64) + other.ravel()
 
 
 def _with_batch_norm(layer: Node, norm: Node) -> Node:
-    mean, variance, *affine = (x.value.astype(np.float64) for x in norm.inputs[1:])
-    with np.errstate(all="ignore"):
-        scale = (affine[0] if affine else 1) / np.sqrt(variance + norm.attrs["eps"])
-        bias = (_bias(layer) - mean) * scale + (affine[1] if affine[1:] else 0)
+    eps, weight, (_, mean, *others) = norm.attrs["eps"], layer.input("weight"), norm.inputs
+    scale = derived(functools.partial(_scale, eps), *others[:2], shape=mean.shape, dtype="float64")
     groups = layer.attrs["groups"] if layer.op == "conv_transpose" else None
-    weight = layer.input("weight")
     rescale = functools.partial(_scale_outputs, transposed_groups=groups)
-    return _with(
-        layer, derived(rescale, weight, constant(scale, "float32"), shape=weight.shape), bias
+    weight = derived(rescale, weight, scale, shape=weight.shape)
+    return _with(layer, weight, _shifted, mean, scale, *others[2:])
+
+
+def _scale(eps: float, variance: Any, weight: Any = 1) -> Any:
+    return np.asarray(weight, np.float64) / np.sqrt(variance.astype(np.float64) + eps)
+
+
+def _shifted(bias: Any, mean: Any, scale: Any, shift: Any = 0) -> Any:
+    return (bias.astype(np.float64) - mean.astype(np.float64)) * scale + np.asarray(
+        shift, "float64"
     )
 
 
 def _scale_outputs(weight: Any, scale: Any, transposed_groups: int | None) -> Any:
+    scale = scale.astype(np.float32)
     if transposed_groups is None:
         return weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
     # A transposed convolution's weight is [inputs, outputs of one group, ...].

@@ -1,8 +1,9 @@
 """How recommenders cross their features."""
 
-from typing import NamedTuple, cast
+import functools
+from typing import Any, NamedTuple, cast
 
-from fusion_backend.plugin import Graph, Node, apply, constant, require, reshape
+from fusion_backend.plugin import Graph, Node, apply, derived, require, reshape
 from fusion_patterns.matching import Match, Rooted, either_order, squared
 
 
@@ -24,10 +25,15 @@ class DotInteraction(Rooted):
         rows, columns = cast(tuple[int, int], (rows, columns))
         for index, size in ((first.value, rows), (second.value, columns)):
             require(((index >= -size) & (index < size)).all(), "a pair is out of range")
-        pairs = constant(first.value % rows * columns + second.value % columns, "int64")
+        flatten = functools.partial(_flat_index, rows, columns)
+        pairs = derived(flatten, first, second, shape=root.shape[1:], dtype="int64")
         flat = reshape(product, (batch, rows * columns))
         result = apply("index", flat, pairs, shape=root.shape, axes=(1,), wrap=False)
         return Match(product.inputs, result)
+
+
+def _flat_index(rows: int, columns: int, first: Any, second: Any) -> Any:
+    return first % rows * columns + second % columns
 
 
 class FactorizationMachine(Rooted):

@@ -10,10 +10,17 @@ concats, anywhere in the graph.
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
-from fusion_patterns.matching import FLOATS, require_float, scalar
+from fusion_backend.plugin import (
+    FusedOp,
+    Graph,
+    Node,
+    SubgraphProperty,
+    SubgraphSelector,
+    require,
+    table_rows,
+)
+from fusion_patterns.matching import FLOATS, require_float
 
 LOOKUPS = ("embedding", "embedding_bag")
 _JOINS = ("concat", "stack")
@@ -30,51 +37,16 @@ class SliceSplitEmbeddingConcat(SubgraphProperty):
         return FusedOp("sg_slice_split_embedding_concat", {"lookups": lookups})
 
 
-@dataclass(frozen=True)
-class _Roles:
-    rows: set[Node]  # looked-up rows, or sums of them
-    holders: set[Node]  # those, and the concats that they are in
+_holders: weakref.WeakKeyDictionary[Graph, set[Node]] = weakref.WeakKeyDictionary()
 
 
-_roles: weakref.WeakKeyDictionary[Graph, _Roles] = weakref.WeakKeyDictionary()
-
-
-def _find_roles(graph: Graph) -> _Roles:
-    rows, joined_rows, holders = set[Node](), set[Node](), set[Node]()
+def _find_holders(graph: Graph) -> set[Node]:
+    """Looked-up rows and sums of them, and the concats that they are in."""
+    holders = {node for node in table_rows(graph.nodes) if node.dtype in FLOATS}
     for node in graph.nodes:
-        if node.dtype not in FLOATS:
-            continue
-        source = node.inputs[0] if node.inputs else node
-        if (
-            node.op in LOOKUPS
-            or (node.op == "reshape" and source in rows)
-            or (node.op == "add" and all(x in rows or scalar(x) == 0 for x in node.inputs))
-            or (node.op in ("sum", "mean") and _sums_rows(node, rows, joined_rows))
-        ):
-            rows.add(node)
-        if node.op in _JOINS and rows.issuperset(node.inputs):
-            joined_rows.add(node)
-        if node in rows or (
-            node.op in (*_JOINS, "reshape") and not holders.isdisjoint(node.inputs)
-        ):
+        if node.op in (*_JOINS, "reshape") and not holders.isdisjoint(node.inputs):
             holders.add(node)
-    return _Roles(rows, holders)
-
-
-def _sums_rows(node: Node, rows: set[Node], joined_rows: set[Node]) -> bool:
-    source, axes = node.input("input"), node.attrs["axes"]
-    if source in joined_rows:
-        return source.attrs["axis"] in axes and (
-            len(source.shape) - 1 not in axes or _width(source) == 1
-        )
-    return source in rows and (len(source.shape) - 1 not in axes or _width(source) == 1)
-
-
-def _width(node: Node) -> object:
-    """Of the table that the node's first rows come from."""
-    while node.op not in LOOKUPS:
-        node = next(x for x in node.inputs if not x.is_constant)
-    return node.shape[-1]
+    return holders
 
 
 def _is_feeder(node: Node) -> bool:
@@ -91,9 +63,9 @@ class _LookupSelector(SubgraphSelector):
         if node.op not in LOOKUPS:
             return False
         require_float(node)
-        if self.graph not in _roles:
-            _roles[self.graph] = _find_roles(self.graph)
-        self._holders = _roles[self.graph].holders
+        if self.graph not in _holders:
+            _holders[self.graph] = _find_holders(self.graph)
+        self._holders = _holders[self.graph]
         return True
 
     def select_input(self, node: Node, producer: Node) -> bool:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import fusion_backend as fb
 from fusion_backend import amp
-from fusion_backend.graph.ops import OPS
+from fusion_backend.ops import OPS
 from tests.helpers import Lambda, randomise, reason_for
 
 FC, CONV, ATTENTION = "sg_onednn_fully_connected", "sg_onednn_conv", "sg_onednn_attention"
@@ -259,10 +259,10 @@ def test_inputs_that_are_not_data_are_parameters():
 
 
 def test_an_op_that_runs_in_torch_gets_its_original_types():
-    model = Lambda(lambda x, fc: fc(x).sort().values, nn.Linear(8, 8))
+    model = Lambda(lambda x, fc: fc(x).cummax(-1).values, nn.Linear(8, 8))
     fast = fb.optimize(model, torch.randn(4, 8), precision=torch.bfloat16)
-    (sort,) = (node for node in fast.symbol.nodes if "sort" in node.op)
-    assert sort.inputs[0].dtype == F32
+    (scan,) = (node for node in fast.symbol.nodes if "cummax" in node.op)
+    assert scan.inputs[0].dtype == F32
     x = torch.randn(5, 8)
     torch.testing.assert_close(fast(x), model(x), atol=0.03, rtol=0)
     assert torch.equal(pickle.loads(pickle.dumps(fast))(x), fast(x))

@@ -8,8 +8,6 @@ import torch
 
 import fusion_backend as fb
 from fusion_backend import artifact
-from fusion_backend.graph.ops import OPS
-from fusion_backend.graph.shape_rules import _ATTRS, _RULES
 from tests.artifact.files import forge, header_text, nodes, signed, split
 from tests.artifact.ranker import columns
 
@@ -46,7 +44,7 @@ def test_any_changed_bit_is_found(saved, bad):
     ("make", "cause"),
     [
         (lambda raw: raw + b"\n", "1 bytes follow its end"),
-        (lambda raw: raw.replace(b'"version":"1"', b'"version":"2"'), "version 2 is newer than 1"),
+        (lambda raw: raw.replace(b'"version":"1"', b'"version":"9"'), "version 9 is newer than 2"),
         (lambda raw: b"PK\3\4" + raw, "zip file"),
         (lambda raw: b"version https://git-lfs", "not a saved model"),
         (lambda raw: (1 << 60).to_bytes(8, "little") + raw[8:], "not a saved model"),
@@ -173,11 +171,6 @@ def test_whatever_runs_such_a_graph_refuses_it(saved, bad, use):
         use(sym, columns(5))
 
 
-def test_every_op_of_the_table_can_be_checked():
-    assert {op for op, row in OPS.items() if row.kind != "elementwise"} == {*_RULES, "getitem"}
-    assert {name for row in OPS.values() for name in row.attrs} == set(_ATTRS)
-
-
 def calling(op, *args):
     attrs = {"args": [{"input": 0}, *args], "kwargs": {"dict": []}, "reason": "a test"}
     return setting("softmax", op=op, attrs=attrs)
@@ -226,10 +219,15 @@ def test_custom_operator_is_refused_when_saving(bad):
 
 def test_where_torch_is_absent_the_error_says_that_it_is_needed(saved, bad, monkeypatch):
     forge(saved, bad, calling("aten.abs.default"))
-    ours = ("fusion_backend.frontend", "fusion_backend.artifact.operators")
+    ours = (
+        "fusion_backend.importers.torch",
+        "fusion_backend.fallback.",
+        "fusion_backend.artifact.operators",
+    )
     for name in [name for name in sys.modules if name.startswith(ours)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.delattr(artifact, "operators", raising=False)
+    monkeypatch.delattr(fb.fallback, "arrays")
     monkeypatch.setitem(sys.modules, "torch", None)
     assert "'aten.abs.default' runs in torch, which is absent" in refusal(bad)
     with pytest.raises(fb.ArtifactError, match="would run in torch"):

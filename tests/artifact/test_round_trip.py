@@ -62,7 +62,7 @@ def test_loaded_model_is_the_one_that_was_saved(captured, precision, reload):
     assert (loaded.inputs, loaded.outputs) == (fast.inputs, fast.outputs)
     assert str(loaded.symbol) == str(fast.symbol)
     assert loaded.report() == fast.report()
-    assert artifact.summary(loaded).precision == precision
+    assert artifact.summary(loaded.symbol).precision == precision
     rolled_back = reload(fast, backend="NONE")(columns(9)).score
     torch.testing.assert_close(rolled_back, theirs.score, atol=2e-2, rtol=0)
 
@@ -81,11 +81,27 @@ def test_safetensors_reads_the_weights_under_their_own_names(captured, ranker, s
     assert torch.equal(torch.tensor(words).view(torch.bfloat16), ranker.head.weight.bfloat16())
 
 
-def test_file_of_format_version_1_still_loads():
-    loaded = fb.load(Path(__file__).with_name("version-1.fused"))
+# With the scores of the release that saved it.
+@pytest.mark.parametrize(
+    ("name", "precision", "scores"),
+    [
+        ("version-1", "float32", [0.32587, 0.416052, 0.336976]),
+        ("version-1-bfloat16", "bfloat16", [0.326172, 0.416016, 0.337891]),
+        ("version-1-int8", "int8", [0.324774, 0.415024, 0.337521]),
+    ],
+)
+def test_file_of_format_version_1_still_loads(name, precision, scores):
+    loaded = fb.load(Path(__file__).with_name(f"{name}.fused"))
     assert loaded.symbol.op_counts()[FC] == 2
-    eagers = [0.32587, 0.416052, 0.336976]
-    assert loaded(columns(3)).score.flatten().tolist() == pytest.approx(eagers, abs=1e-5)
+    assert artifact.summary(loaded.symbol).precision == precision
+    assert loaded(columns(3)).score.flatten().tolist() == pytest.approx(scores, abs=1e-5)
+
+
+def test_a_file_has_the_lowest_version_that_can_express_it(saved, tmp_path):
+    fb.optimize(lambda x: x.sort(1), torch.randn(3, 4)).save(tmp_path / "sort.fused")
+    for path, version in ((saved, "1"), (tmp_path / "sort.fused", "2")):
+        with safetensors.safe_open(path, "numpy") as file:
+            assert file.metadata()["version"] == version
 
 
 ELSEWHERE = """
@@ -126,7 +142,7 @@ def test_rolling_back(ranker, saved, monkeypatch, by_variable, option, variable,
     assert (counts[FC], counts["linear"], counts["batch_norm"]) == (0, 2, 1)
     assert counts["sg_slice_split_embedding_concat"] == lookups
     assert bool(loaded.report().torch_ops) == (option == "backend" or LIBRARY is None)
-    assert artifact.summary(loaded).backend == ("NONE" if option == "backend" else "ONEDNN")
+    assert artifact.summary(loaded.symbol).backend == ("NONE" if option == "backend" else "ONEDNN")
     torch.testing.assert_close(loaded(columns(4)).score, ranker(columns(4)).score)
 
 
@@ -220,13 +236,13 @@ def test_state_and_torch_ops_are_kept(reload):
     def step(x, total, phases):
         total += 1
         chosen = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-        return chosen.sort().values + total, x[x > 0].exp(), (x * phases).imag
+        return chosen.cummax(-1).values + total, x[x > 0].exp(), (x * phases).imag
 
     model = Lambda(step, torch.zeros(1), torch.tensor([1 + 2j]))
     fast = fb.optimize(model, x := torch.randn(5))
     fast(x), model(x)
     loaded = reload(fast)
-    assert {"aten.sort.default", "higher_order.cond"} <= {x.op for x in loaded.report().torch_ops}
+    assert {"aten.cummax.default", "higher_order.cond"} <= {x.op for x in loaded.report().torch_ops}
     for x in torch.randn(2, 7):
         torch.testing.assert_close(loaded(x), model(x))
 

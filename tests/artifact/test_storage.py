@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import fusion_backend as fb
-from fusion_backend import artifact
+from fusion_backend import api, artifact
 from tests.artifact.ranker import columns
 
 
@@ -52,7 +52,7 @@ def load_shared(path):
     with open(artifact.seal(path), "rb") as sealed:
         with pytest.raises(PermissionError):
             os.ftruncate(sealed.fileno(), 0)
-        return artifact.load_sealed(sealed.fileno(), path)
+        return api.load_file(path, {}, sealed.fileno())
 
 
 @pytest.mark.parametrize("load", [fb.load, load_shared])
@@ -65,18 +65,18 @@ def test_model_outlives_what_is_done_to_its_file(ranker, saved, tmp_path, load):
         torch.testing.assert_close(loaded(columns(2)).score, ranker(columns(2)).score)
         file.truncate(0)
         torch.testing.assert_close(loaded(columns(5)).score, ranker(columns(5)).score)
-    assert artifact.summary(loaded).checksum.encode() in saved.read_bytes()[:128]
+    assert artifact.summary(loaded.symbol).checksum.encode() in saved.read_bytes()[:128]
 
 
 def test_only_a_sealed_copy_is_mapped(saved):
     with saved.open("rb") as file, pytest.raises(fb.ArtifactError, match="not a sealed copy"):
-        artifact.load_sealed(file.fileno(), saved)
+        api.load_file(saved, {}, file.fileno())
 
 
 WORKER = """
 import sys, numpy as np
-from fusion_backend import artifact
-model = artifact.load_sealed(int(sys.argv[1]), "tables", threads=1)
+from fusion_backend import api, artifact
+model = api.load_file("tables", {"threads": 1}, int(sys.argv[1]))
 for ids in np.arange(0, int(sys.argv[2]), 4).reshape(-1, 1024):  # several on every page
     total = model(ids).sum()
 print(total, flush=True)

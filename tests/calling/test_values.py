@@ -7,7 +7,7 @@ from fusion_backend import InputError
 from fusion_backend.calling.arguments import Arguments, Entries, Fields, Frozen, Items, Tensor
 from fusion_backend.calling.shapes import Limits, Range, TensorSpec
 from fusion_backend.calling.values import as_call, conform, made_up
-from fusion_backend.graph import Dim
+from fusion_backend.graph import Dim, dims
 
 
 def spec(dtype):
@@ -47,9 +47,9 @@ def test_floats_are_rounded_and_stay_nan_or_infinite():
 
 def test_made_up_inputs_keep_to_ranges_and_conditions():
     limits = Limits(
-        (TensorSpec("x", "int64", (Dim("d0"), Dim("d1"), Dim("d1 + 1"), 3)),),
+        (TensorSpec("x", "int64", (Dim("d0"), Dim("d1"), Dim("d1") + 1, 3)),),
         {"d0": Range(), "d1": Range(5)},
-        (Dim("d1 % 16 == 0"),),
+        (dims.parse("d1 % 16 == 0"),),
     )
     assert made_up(limits)[0].shape == (1, 16, 17, 3)
     assert made_up(limits, {"d0": 7})[0].shape == (7, 16, 17, 3)

@@ -15,7 +15,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import torch
 
-from fusion_backend.runtime import memory
+from fusion_backend.runtime import memory, rewrites
 from tests.differential.blocks import write_program
 from tests.differential.check import check, shares, unreached
 from tests.differential.real_sizes import write_real_program
@@ -37,7 +37,7 @@ def main():
     faulthandler.enable()
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    memory.GUARD_BYTES = memory.ALIGNMENT
+    memory.GUARD_BYTES, rewrites.VERIFY = memory.ALIGNMENT, True
     gc.freeze()
 
     write = write_real_program if arguments.real_sizes else write_program

@@ -197,14 +197,15 @@ def reduction(w):
 {x}.sum()
 {x}.mean((0, -1), {k}); {x}.norm(2, {a}, {k}); {x}.norm(1, {a}, {k}); {x}.var({a}, keepdim={k})
 {x}.std({a}, correction=0); {x}.max({a}, {k}).values; {x}.logsumexp({a}, {k}); {x}.softmax({a})
-{x}.softmax({a}); {x}.log_softmax({a}); {x}.cumsum({a}); {x} - {x}.mean({a}, True)"""
+{x}.softmax({a}); {x}.log_softmax({a}); {x}.cumsum({a}); {x}.sort({a}).values
+{x} - {x}.mean({a}, True)"""
     w.let(one_of(w, forms, x=x, a=w.axis(x), k=w.pick(False, True)))
 
 
 @block(2)
 def only_in_torch(w):
     x = w.tensor()
-    forms = """{x}.atan(); {x}.sort({a}).values; {x}.cumprod({a}); {x}.sinh()
+    forms = """{x}.atan(); {x}.cummax({a}).values; {x}.cumprod({a}); {x}.sinh()
 {x}.topk(1, {a}).values
 {x}.argmax({a}) + 0.5; {x}.prod({a}); {x}.diagonal(0, 0, -1); {x}.unfold(-1, 2, 1)"""
     w.let(one_of(w, forms, x=x, a=w.axis(x)))

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import fusion_backend as fb
-from fusion_backend.frontend.tolerance import Reference
+from fusion_backend.checking.tolerance import Reference
 from fusion_backend.graph.graph import every_node
 from fusion_backend.runtime.tuner import Tuner
 from fusion_backend.subgraph import registry

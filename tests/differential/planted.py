@@ -17,8 +17,8 @@ import torch
 
 import fusion_backend as fb
 from fusion_backend.graph.build import apply, constant
-from fusion_backend.graph.ops import LAYERS
-from fusion_backend.runtime import rewrites
+from fusion_backend.ops import LAYERS
+from fusion_backend.runtime import groups, rewrites
 from tests.differential.blocks import write_program
 from tests.differential.calls import Call
 from tests.differential.check import verifying
@@ -66,9 +66,9 @@ def with_error(name, precision, is_scattered):
         def scale(node, inputs):
             if node is not layer:
                 return None
-            return apply("mul", node.replace(inputs=inputs), factors).replace(name=name)
+            return apply("mul", node.replace(inputs=inputs), factors)
 
-        return graph.rewrite(scale)
+        return groups.rewrite(graph, scale)
 
     return mock.patch.object(rewrites, "open_fused_nodes", open_wrongly)
 

@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusion_backend.frontend import mutation
+from fusion_backend.importers.torch import mutation
 
 _export = torch.export.export
 

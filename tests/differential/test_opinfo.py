@@ -12,9 +12,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusion_backend as fb
-from fusion_backend.frontend.aten import CONVERTERS
-from fusion_backend.frontend.tolerance import Reference
-from fusion_backend.graph.ops import INT8_OPS, OPS
+from fusion_backend.checking.tolerance import Reference
+from fusion_backend.importers.torch.aten import CONVERTERS
+from fusion_backend.ops import OPS, QUANTIZERS
 from tests.differential.recorder import in_place_of_export
 from tests.helpers import needs_onednn
 
@@ -172,4 +172,4 @@ def test_each_sample_matches_eager_or_is_declined(dtype):
     assert outcomes["native"] > max(100, NATIVE[dtype] * outcomes.total())
     if dtype == "float32":
         # At fixed sizes, the first two are folded into constants.
-        assert OPS.keys() - reached == {"full", "arange", "amp_cast", *INT8_OPS}
+        assert OPS.keys() - reached == {"full", "arange", "amp_cast", *QUANTIZERS}

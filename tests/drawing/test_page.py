@@ -9,7 +9,7 @@ from torch import nn
 
 import fusion_backend as fb
 from fusion_backend import drawing
-from fusion_backend.text import duration
+from fusion_backend._util.text import duration
 from tests.helpers import Lambda, needs_onednn
 
 MARKUP = "</script></title><!--<img src=x onerror=alert(1)>&amp;\"'$title"

@@ -6,22 +6,8 @@ import pytest
 
 from fusion_backend.graph import Dim, Graph
 from fusion_backend.graph.build import apply, constant, derived, permute, placeholder, reshape
-from fusion_backend.graph.dims import product
 
 X = placeholder("x", "float32", (Dim("d0"), 4))
-
-
-def test_a_dim_is_arithmetic_on_the_free_dimensions():
-    dim = Dim("max(1, (d1 - 1) // 2 + 1) * d0")
-    assert dim.evaluate({"d0": 3, "d1": 7}) == 12
-    assert set(dim.names) == {"d0", "d1"}
-    assert product([Dim("d0"), 2, dim, 3]).evaluate({"d0": 3, "d1": 7}) == 216
-
-
-@pytest.mark.parametrize("text", ["open(d0)", "d0.real", "[d0]", "'a' * d0", "(lambda: 1)()"])
-def test_a_dim_is_nothing_but_arithmetic(text):
-    with pytest.raises(ValueError, match="not arithmetic"):
-        Dim(text)
 
 
 def test_a_graph_holds_what_its_outputs_need_in_the_order_of_making():

@@ -74,7 +74,7 @@ MIXED = {
     ),
     "doubled": (lambda x: torch.cat([x, -x]).reshape(x.shape[0], -1), "across the rows"),
     "norm": (lambda x: F.group_norm(x[None], 1)[0], "across the rows"),
-    "torch op": (lambda x: x.sort(0).values, "runs in torch"),
+    "torch op": (lambda x: x.cummax(0).values, "runs in torch"),
     "random": (lambda x: x + torch.rand(4), "random"),
 }
 CASES = APART | {name: case for name, (case, _) in MIXED.items()}

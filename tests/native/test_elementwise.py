@@ -21,7 +21,7 @@ DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.boo
 
 def evaluate(instructions, inputs, dtype, threads=1, layout="contiguous"):
     slots = Slots()
-    program = native.Program([name_of(x.dtype) for x in inputs], instructions)
+    program = native.Formula([name_of(x.dtype) for x in inputs], instructions)
     out = slots.out(inputs[0].shape, dtype, layout)
     return slots.run(native.elementwise(program, [slots(x) for x in inputs], out, threads))
 
@@ -167,7 +167,7 @@ def test_every_half_and_every_tie_between_two(isa, dtype):
     pair = [("cast", name_of(dtype), (0,), ()), ("cast", "float32", (1,), ())]
     again = [("cast", "float64", (1,), ()), ("cast", "float32", (3,), ())]
     for instructions in (pair, [*pair, *again, ("maximum", "float32", (2, 4), ())]):
-        slots, program = Slots(), native.Program(["float32"], instructions)
+        slots, program = Slots(), native.Formula(["float32"], instructions)
         step = native.elementwise(program, [slots(x)], slots.out(x.shape), 1)
         assert_equal(slots.run(step), x.to(dtype).float())
 
@@ -200,7 +200,7 @@ def test_long_program_on_any_strides(threads, shape):
 def test_in_place(threads, layout):
     x = lay_out(torch.randn(37, 101), layout)
     expected = x.abs() + x
-    program = native.Program(
+    program = native.Formula(
         ["float32"], [("abs", "float32", (0,), ()), ("add", "float32", (1, 0), ())]
     )
     slots = Slots()
@@ -233,4 +233,4 @@ def test_result_that_is_an_input_or_a_constant(threads):
 )
 def test_bad_instruction(instruction, message):
     with pytest.raises(ValueError, match=message):
-        native.Program(["float32", "int64"], [instruction])
+        native.Formula(["float32", "int64"], [instruction])

@@ -106,7 +106,7 @@ def test_rows_of_floats_get_their_own_scales(threads):
 def test_what_is_not_finite_is_never_quantized(threads, value):
     floats, weights, slots = torch.ones(50, 37), weights_of(37, 37), Slots()
     floats[43, 36] = value
-    program = native.Program(["float32"], [("quantize", "uint8", (0,), (0.5, 3))])
+    program = native.Formula(["float32"], [("quantize", "uint8", (0,), (0.5, 3))])
     step = native.elementwise(program, [slots(floats)], slots.out((50, 37), torch.uint8), threads)
     with pytest.raises(native.NotFiniteError):
         slots.run(step)
@@ -121,7 +121,7 @@ def test_quantize_rounds_halves_to_even_and_saturates(threads, dtype):
     values = torch.cat([torch.arange(-300, 300) / 4, torch.tensor([3e38, -3e38, 1e10])])
     steps = [("quantize", dtype, (0,), (0.5, 9)), ("dequantize", "float32", (1,), (0.5, 9))]
     slots, limits = Slots(), torch.iinfo(getattr(torch, dtype))
-    program = native.Program(["float32"], steps)
+    program = native.Formula(["float32"], steps)
     actual = slots.run(native.elementwise(program, [slots(values)], slots.out((603,)), threads))
     assert_equal(actual, (((values * 2).round() + 9).clamp(limits.min, limits.max) - 9) / 2)
 

@@ -28,7 +28,7 @@ def field(table=None, ids=None, offsets=None, weights=None, reduction="sum"):
     return [([term], reduction, f32(2, 1, 4))]
 
 
-IDENTITY = native.Program(["float32"], [])
+IDENTITY = native.Formula(["float32"], [])
 REJECTED = [
     ("copy", [[(f32(2)._replace(offset=-1), f32(2))]], "offset is negative"),
     ("copy", [[(f32(2)._replace(strides=(-1,)), f32(2))]], "stride is negative"),

@@ -16,7 +16,7 @@ from fusion_backend import native
 def window(slot):
     return slot, 0, "float32", (999,), (1,)
 
-negate = native.Program(["float32"], [("neg", "float32", (0,), ())])
+negate = native.Formula(["float32"], [("neg", "float32", (0,), ())])
 step = native.elementwise(negate, [window(0)], window(1), 3)
 ports = [(0, "float32", (999,))], [(1, "float32", (999,))]
 plan = native.Plan([step], *ports, {}, {}, native.Arenas())

@@ -11,7 +11,7 @@ import pytest
 
 import fusion_backend as fb
 from fusion_backend import native
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.context import Context
 from tests.helpers import needs_onednn
 from tests.process.isolation import in_a_fork, isolated, room_for
 
@@ -103,7 +103,7 @@ def test_a_dropped_model_is_freed_at_once_and_its_outputs_stay(case):
     try:
         fast = case.symbol.bind()
         output = fast(case.inputs[0])
-        watched = [weakref.ref(fast), weakref.ref(fast._machine), weakref.ref(fast._program)]
+        watched = [weakref.ref(fast), weakref.ref(fast._context), weakref.ref(fast._program)]
         del fast
         assert [reference() for reference in watched] == [None] * 3
     finally:
@@ -129,7 +129,7 @@ def test_no_cycle_keeps_a_dropped_recommenders_tables(tmp_path, precision):
     try:
         fb.load(path)(ids)
         gc.collect()
-        assert not [x for x in gc.garbage if isinstance(x, fb.Node | Machine)]
+        assert not [x for x in gc.garbage if isinstance(x, fb.Node | Context)]
     finally:
         gc.set_debug(0)
         gc.garbage.clear()

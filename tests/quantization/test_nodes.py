@@ -121,7 +121,7 @@ def test_threads_that_meet_a_nan_together_widen_the_weights_once(mlp, monkeypatc
     monkeypatch.setattr(program, "prepare", prepare)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(raced, [x] * 3))
-    assert len(raced._machine._shared) == len(alone._machine._shared)
+    assert len(raced._context._cache) == len(alone._context._cache)
 
 
 def test_a_nan_adds_no_note(mlp):
@@ -290,7 +290,7 @@ def test_a_nan_does_not_widen_the_tables(wide_and_deep):
     after = fast(x)
     assert after[1].isnan().all()
     assert error_of(after[::2], before[::2]) < 0.01
-    lookups = [x for x in fast._program.emulation._graph.nodes if x.op == "embedding"]
+    lookups = [x for x in fast._program.emulation._graph.nodes if x.op.endswith("embedding")]
     assert {x.inputs[0].dtype for x in lookups} == {"int8"}
 
 

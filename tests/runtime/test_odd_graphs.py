@@ -12,7 +12,7 @@ from fusion_backend import config
 from fusion_backend.graph import Graph
 from fusion_backend.graph.build import apply, constant, placeholder
 from fusion_backend.graph.simplify import number_nodes
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.program import Program
 from fusion_backend.subgraph.backends import run_backends
 from fusion_backend.testing import check_fusion
@@ -26,7 +26,7 @@ TABLES = np.random.default_rng(0).integers(9, size=(COUNT, 3, 2)).astype(np.floa
 def run(inputs, output, values, **options):
     settings = config.resolve(options)
     graph, *_ = run_backends(number_nodes(Graph(inputs, [output])), settings)
-    return Program(graph, Machine(settings), native=True).run(values, {}, as_torch=False)[0]
+    return Program(graph, Context(settings), native=True).run(values, {}, as_torch=False)[0]
 
 
 def bags(mode):

@@ -36,11 +36,11 @@ def test_a_plans_key_is_complete():
 
 def test_a_later_segments_key_has_the_sizes_that_its_inputs_do_not_show():
     def model(x):
-        return x.sum(0).sort().values / x.shape[0]
+        return x.sum(0).cummax(-1).values / x.shape[0]
 
     others = [torch.randn(batch, 4) for batch in (5, 9, 5)]
     check_fusion(
-        model, torch.randn(3, 4), expect={}, torch_ops=["aten.sort.default"], other_inputs=others
+        model, torch.randn(3, 4), expect={}, torch_ops=["aten.cummax.default"], other_inputs=others
     )
 
 
@@ -77,7 +77,7 @@ def test_the_cache_is_bounded_and_plans_share_their_weights(monkeypatch):
         for batch in range(len(held) * 100 + 1, len(held) * 100 + 101, 3):
             x = torch.randn(batch, 64)
             torch.testing.assert_close(fast(x), model(x))
-        held.append(len(fast._machine._shared))
+        held.append(len(fast._context._cache))
     assert len(fast._program.whole.plans) == 8
     assert held[0] == held[1]
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fusion_backend as fb
-from fusion_backend.frontend.evaluate import run_graph
+from fusion_backend.fallback.interpreter import run_graph
 from fusion_backend.graph import Graph
 from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.simplify import number_nodes
@@ -118,11 +118,11 @@ def test_duplicate_edges_merge_and_every_value_read_outside_is_kept():
 
 def test_a_node_with_several_results_is_not_parted_from_them():
     fast = check_fusion(
-        lambda x: x.sort().values.exp(),
+        lambda x: x.cummax(-1).values.exp(),
         torch.randn(5),
         expect={"sg_group": 0},
-        torch_ops=["aten.sort.default"],
-        backend=backend_for("aten.sort.default"),
+        torch_ops=["aten.cummax.default"],
+        backend=backend_for("aten.cummax.default"),
     )
     assert "from its results" in fast.report().declined[0].reason
 

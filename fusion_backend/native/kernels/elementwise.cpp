@@ -10,14 +10,14 @@ namespace {
 
 class Elementwise : public Step {
  public:
-  Elementwise(const Program& program, const std::vector<Operand>& inputs, const Operand& out,
+  Elementwise(const Formula& formula, const std::vector<Operand>& inputs, const Operand& out,
               int threads)
-      : Step(kernel_name("elementwise"), threads), evaluator_(program), operands_{writes(out)} {
-    require(std::ssize(inputs) == program.input_count(), "the program has other inputs than these");
-    out.expect("out", program.result_dtype());
+      : Step(kernel_name("elementwise"), threads), evaluator_(formula), operands_{writes(out)} {
+    require(std::ssize(inputs) == formula.input_count(), "the formula has other inputs than these");
+    out.expect("out", formula.result_dtype());
     std::vector<Dims> strides{out.strides};
-    for (int input = 0; input < program.input_count(); ++input) {
-      inputs[input].expect("an input", program.dtype_of(input));
+    for (int input = 0; input < formula.input_count(); ++input) {
+      inputs[input].expect("an input", formula.dtype_of(input));
       inputs[input].expect_shape("an input", out.shape);
       operands_.push_back(reads(inputs[input]));
       strides.push_back(inputs[input].strides);
@@ -52,9 +52,9 @@ class Elementwise : public Step {
 
 }  // namespace
 
-StepPtr elementwise(const Program& program, const std::vector<Operand>& inputs, const Operand& out,
+StepPtr elementwise(const Formula& formula, const std::vector<Operand>& inputs, const Operand& out,
                     int threads) {
-  return std::make_unique<Elementwise>(program, inputs, out, threads);
+  return std::make_unique<Elementwise>(formula, inputs, out, threads);
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -11,7 +11,7 @@ namespace {
 constexpr Index kBlock = 1024;
 // The extra line keeps blocks from competing for the same sets of the cache.
 constexpr Index kBlockBytes = kBlock * sizeof(uint64_t) + 5 * kCacheLine;
-// Rows this long are worth a round of the program each, if that saves packing them.
+// Rows this long are worth a round of the formula each, if that saves packing them.
 constexpr Index kLongRow = 128;
 
 uint64_t bits_of(const Number& number, DType dtype) {
@@ -23,26 +23,26 @@ uint64_t bits_of(const Number& number, DType dtype) {
   });
 }
 
-Operation choose_operation(const Program& program, const Instruction& instruction) {
+Operation choose_operation(const Formula& formula, const Instruction& instruction) {
   const int last = instruction.arguments.back();
-  if (instruction.op == Op::pow && last >= program.input_count()) {
-    const Instruction& exponent = program.instructions()[last - program.input_count()];
+  if (instruction.op == Op::pow && last >= formula.input_count()) {
+    const Instruction& exponent = formula.instructions()[last - formula.input_count()];
     if (exponent.op == Op::constant) {
       if (Operation power = find_power(as_float(exponent.immediates[0]))) return power;
     }
   }
-  return find_operation(instruction.op, program.dtype_of(last), instruction.dtype);
+  return find_operation(instruction.op, formula.dtype_of(last), instruction.dtype);
 }
 
 // The cast from float32 that `instruction` takes back to float32, if it does that.
-const Instruction* undone_cast(const Program& program, const Instruction& instruction) {
-  const int source = instruction.arguments[0] - program.input_count();
+const Instruction* undone_cast(const Formula& formula, const Instruction& instruction) {
+  const int source = instruction.arguments[0] - formula.input_count();
   if (instruction.op != Op::cast || instruction.dtype != DType::float32 || source < 0) {
     return nullptr;
   }
-  const Instruction& first = program.instructions()[source];
+  const Instruction& first = formula.instructions()[source];
   const bool is_undone =
-      first.op == Op::cast && program.dtype_of(first.arguments[0]) == DType::float32;
+      first.op == Op::cast && formula.dtype_of(first.arguments[0]) == DType::float32;
   return is_undone ? &first : nullptr;
 }
 
@@ -58,9 +58,9 @@ Tile moved(Tile tile, Index row, Index column, Index element_size) {
 
 }  // namespace
 
-Evaluator::Evaluator(const Program& program) : input_count_(program.input_count()) {
+Evaluator::Evaluator(const Formula& formula) : input_count_(formula.input_count()) {
   int value = input_count_;
-  for (const Instruction& instruction : program.instructions()) {
+  for (const Instruction& instruction : formula.instructions()) {
     if (instruction.op == Op::constant) {
       constants_.push_back({value++, bits_of(instruction.immediates[0], instruction.dtype)});
       continue;
@@ -69,21 +69,21 @@ Evaluator::Evaluator(const Program& program) : input_count_(program.input_count(
     std::copy(instruction.arguments.begin(), instruction.arguments.end(), call.arguments);
     if (call.op == Op::quantize || call.op == Op::dequantize) {
       const int bytes = call.op == Op::quantize ? call.result : call.arguments[0];
-      call.code = {instruction.quantization(), program.dtype_of(bytes)};
+      call.code = {instruction.quantization(), formula.dtype_of(bytes)};
     } else {
-      call.operation = choose_operation(program, instruction);
+      call.operation = choose_operation(formula, instruction);
     }
     std::transform(instruction.immediates.begin(), instruction.immediates.end(), call.immediates,
                    as_float);
-    const Instruction* cast = undone_cast(program, instruction);
+    const Instruction* cast = undone_cast(formula, instruction);
     if (Operation rounding = cast ? find_rounding(cast->dtype) : nullptr) {
       call.operation = rounding;
       call.arguments[0] = cast->arguments[0];
     }
     calls_.push_back(call);
   }
-  drop_unread_calls(program.value_count());
-  place_values(program);
+  drop_unread_calls(formula.value_count());
+  place_values(formula);
 }
 
 void Evaluator::drop_unread_calls(int value_count) {
@@ -96,10 +96,10 @@ void Evaluator::drop_unread_calls(int value_count) {
 }
 
 // Inputs and constants keep their blocks. A result's block is free again after its last reader.
-void Evaluator::place_values(const Program& program) {
+void Evaluator::place_values(const Formula& formula) {
   const auto new_block = [&] { return std::exchange(blocks_bytes_, blocks_bytes_ + kBlockBytes); };
-  for (int value = 0; value < program.value_count(); ++value) {
-    values_.push_back({size_of(program.dtype_of(value)), value < input_count_ ? new_block() : 0});
+  for (int value = 0; value < formula.value_count(); ++value) {
+    values_.push_back({size_of(formula.dtype_of(value)), value < input_count_ ? new_block() : 0});
   }
   for (const Constant& constant : constants_) values_[constant.value].place = new_block();
 

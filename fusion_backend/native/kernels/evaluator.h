@@ -1,4 +1,4 @@
-// Runs a program on a tile: the body of the elementwise step, and the epilogue of other kernels.
+// Runs a formula on a tile: the body of the elementwise step, and the epilogue of other kernels.
 #pragma once
 
 #include "core/nest.h"
@@ -10,12 +10,12 @@ namespace fusion::FUSION_ISA {
 // It works through blocks that stay in the first-level cache, one instruction after the other.
 class Evaluator {
  public:
-  explicit Evaluator(const Program& program);
+  explicit Evaluator(const Formula& formula);
 
   // What one thread needs, aligned to a cache line.
   Index scratch_bytes() const;
 
-  // `inputs` has a tile for each of the program's, of any strides. `out` may be one of them.
+  // `inputs` has a tile for each of the formula's, of any strides. `out` may be one of them.
   // False if a value that it quantized was not finite.
   bool run(const Tile* inputs, Tile out, Index rows, Index columns, std::byte* scratch) const;
 
@@ -40,7 +40,7 @@ class Evaluator {
   };
 
   void drop_unread_calls(int value_count);
-  void place_values(const Program& program);
+  void place_values(const Formula& formula);
 
   int input_count_;
   std::vector<Value> values_;

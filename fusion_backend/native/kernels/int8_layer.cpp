@@ -127,7 +127,7 @@ class Int8LayerStep final : public Step {
       addend->expect_shape("the addend", out_.shape);
     }
     if (const auto& activation = layer_.activation) {
-      const Program checked({DType::float32}, {*activation});
+      const Formula checked({DType::float32}, {*activation});
       require(activation->arguments.size() == 1 && checked.result_dtype() == DType::float32,
               "an activation is a function of one float");
       activation_ = find_operation(activation->op, DType::float32, DType::float32);

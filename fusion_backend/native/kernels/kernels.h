@@ -9,7 +9,7 @@
 
 #include "core/isa.h"
 #include "core/nest.h"
-#include "core/program.h"
+#include "core/formula.h"
 #include "core/step.h"
 
 namespace fusion {
@@ -51,11 +51,13 @@ struct PoolWindow {
 FUSION_KERNEL(void copy_tile(Tile from, Tile to, Index rows, Index columns, Index element_size))
 
 FUSION_KERNEL(StepPtr copy(const std::vector<OperandPair>& pairs, int threads))
-FUSION_KERNEL(StepPtr elementwise(const Program& program, const std::vector<Operand>& inputs,
+FUSION_KERNEL(StepPtr elementwise(const Formula& formula, const std::vector<Operand>& inputs,
                                   const Operand& out, int threads))
 FUSION_KERNEL(StepPtr reduce(Reduction op, const Operand& source, const std::vector<int>& axes,
                              const Operand& out, int threads, bool wide))
 FUSION_KERNEL(StepPtr cumsum(const Operand& source, int axis, const Operand& out, int threads))
+FUSION_KERNEL(StepPtr sort(const Operand& source, int axis, bool descending, const Operand& values,
+                           const Operand& indices, int threads))
 FUSION_KERNEL(StepPtr softmax(const Operand& source, int axis, bool log, const Operand& out,
                               int threads, bool wide))
 FUSION_KERNEL(StepPtr lookups(const std::vector<Field>& fields,

@@ -144,7 +144,7 @@ class Lookups : public Step {
     }
     dense_.push_back({{to, from, second},
                       Nest(to.shape, {to.strides, from.strides, second.strides}),
-                      Evaluator(Program({from.dtype, second.dtype}, instructions))});
+                      Evaluator(Formula({from.dtype, second.dtype}, instructions))});
   }
 
   std::pair<Index, Index> share(Index count, Index slice) const {

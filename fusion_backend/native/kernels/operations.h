@@ -1,7 +1,7 @@
 // The loop of each elementwise op, over dense arrays.
 #pragma once
 
-#include "core/program.h"
+#include "core/formula.h"
 
 namespace fusion::FUSION_ISA {
 
@@ -9,7 +9,7 @@ namespace fusion::FUSION_ISA {
 using Operation = void (*)(void* out, const void* const* arguments, const float* immediates,
                            Index count);
 
-// `operands` is the dtype of the last argument. The program has checked that the op takes it.
+// `operands` is the dtype of the last argument. The formula has checked that the op takes it.
 Operation find_operation(Op op, DType operands, DType result);
 
 // A loop that is faster than pow for this exponent, as eager has too, or null.

@@ -7,7 +7,7 @@
 #include <map>
 #include <tuple>
 
-#include "core/program.h"
+#include "core/formula.h"
 
 namespace fusion {
 

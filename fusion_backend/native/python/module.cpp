@@ -19,6 +19,14 @@ nb::list available_isas() {
   return names;
 }
 
+nb::list cpu_features() {
+  nb::list names;
+  if (current_isa() >= Isa::avx2) names.append("avx2");
+  if (current_isa() >= Isa::avx512) names.append("avx512");
+  if (has_vnni()) names.append("vnni");
+  return names;
+}
+
 void set_max_threads(int count) {
   require_thread_count(count);
   omp_set_num_threads(count);
@@ -49,6 +57,7 @@ NB_MODULE(_core, module) {
   load_numpy();
 
   module.def("isa", [] { return name_of(current_isa()); });
+  module.def("cpu_features", cpu_features);
   module.def("available_isas", available_isas);
   module.def("set_isa", [](const char* name) { set_isa(name); }, nb::arg("name"));
   module.def("max_threads", [] { return omp_get_max_threads(); });

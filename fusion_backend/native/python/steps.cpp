@@ -1,4 +1,4 @@
-// Programs, steps, and a factory for each kernel.
+// Formulas, steps, and a factory for each kernel.
 #include <set>
 
 #include "kernels/kernels.h"
@@ -88,11 +88,11 @@ void bind_steps(nb::module_& module) {
       .def_prop_ro("writes",
                    [](const SharedStep& self) { return slots_of(self.step->written_windows()); });
 
-  nb::class_<Program>(module, "Program")
+  nb::class_<Formula>(module, "Formula")
       .def(
           "__init__",
-          [](Program* self, nb::handle inputs, nb::handle instructions) {
-            new (self) Program(read<std::vector<DType>>(inputs),
+          [](Formula* self, nb::handle inputs, nb::handle instructions) {
+            new (self) Formula(read<std::vector<DType>>(inputs),
                                read<std::vector<Instruction>>(instructions));
           },
           nb::arg("inputs"), nb::arg("instructions"));
@@ -115,9 +115,10 @@ void bind_steps(nb::module_& module) {
 
   const nb::arg_v wide = nb::arg("wide") = false;
   DEF_STEP(copy, "pairs", "threads");
-  DEF_STEP(elementwise, "program", "inputs", "out", "threads");
+  DEF_STEP(elementwise, "formula", "inputs", "out", "threads");
   DEF_STEP(reduce, "op", "source", "axes", "out", "threads", wide);
   DEF_STEP(cumsum, "source", "axis", "out", "threads");
+  DEF_STEP(sort, "source", "axis", "descending", "values", "indices", "threads");
   DEF_STEP(softmax, "source", "axis", "log", "out", "threads", wide);
   DEF_STEP(lookups, "fields", "dense", "threads", wide, nb::arg("code") = nb::none());
   DEF_STEP(embedding_bag, "table", "ids", "starts", "weights", "skip", "reduction", "out",

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusion_backend import native
-from fusion_backend.decline import require
+from fusion_backend._util.decline import require
 from fusion_backend.graph import Node, dtypes
-from fusion_backend.graph.dims import dims_in
-from fusion_backend.graph.int8 import code_of
-from fusion_backend.graph.ops import OPS
+from fusion_backend.graph.int8 import quant_params
+from fusion_backend.ops import OPS
+from fusion_backend.ops.dims import dims_in
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
@@ -40,7 +40,7 @@ def _check(node: Node) -> None:
 
 @dataclass(frozen=True)
 class _Pass:
-    program: native.Program
+    formula: native.Formula
     inputs: tuple[Node, ...]
     cost: int  # for each element, in copies
 
@@ -84,8 +84,8 @@ def _compile(nodes: Sequence[Node]) -> _Pass:
 
     for node in nodes:
         values[node] = translate(node)
-    program = native.Program([node.dtype for node in inputs], instructions)
-    return _Pass(program, tuple(inputs), sum(1 if node.op in _CHEAP else 4 for node in nodes))
+    formula = native.Formula([node.dtype for node in inputs], instructions)
+    return _Pass(formula, tuple(inputs), sum(1 if node.op in _CHEAP else 4 for node in nodes))
 
 
 def spelling(node: Node) -> tuple[str, tuple[float | int, ...]]:
@@ -93,7 +93,7 @@ def spelling(node: Node) -> tuple[str, tuple[float | int, ...]]:
     if node.op == "gelu":
         return "gelu_tanh" if node.attrs["approximate"] == "tanh" else "gelu", ()
     if node.op in ("quantize", "dequantize"):
-        return node.op, code_of(node)
+        return node.op, quant_params(node)
     return node.op, tuple(float(node.attrs[name]) for name in OPS[node.op].attrs)
 
 
@@ -108,10 +108,10 @@ def run_elementwise(
 
     `views` gives values that are not bound, such as a layer's result before its post-ops.
     """
-    compiled = builder.machine.shared(("pass", *nodes), lambda: _compile(nodes))
+    compiled = builder.context.cached(("pass", *nodes), lambda: _compile(nodes))
     inputs = [((views or {}).get(x) or builder.view(x)).expand(out.shape) for x in compiled.inputs]
     threads = builder.threads(out.size * compiled.cost)
-    step = native.elementwise(compiled.program, inputs, out, threads)
+    step = native.elementwise(compiled.formula, inputs, out, threads)
     builder.emit(step, " ".join(node.op for node in nodes))
 
 
@@ -131,6 +131,6 @@ def convert(builder: PlanBuilder, view: View, dtype: str) -> View:
     if view.dtype == dtype:
         return view
     out = builder.allocate(dtype, view.shape, None if view.is_broadcast else view.order)
-    program = native.Program([view.dtype], [("cast", dtype, (0,), ())])
-    builder.emit(native.elementwise(program, [view], out, builder.threads(out.size)), "cast")
+    formula = native.Formula([view.dtype], [("cast", dtype, (0,), ())])
+    builder.emit(native.elementwise(formula, [view], out, builder.threads(out.size)), "cast")
     return out

@@ -1,9 +1,8 @@
 """Reading by index, with every index checked."""
 
-import numpy as np
-
 from fusion_backend import native
 from fusion_backend.graph import Node
+from fusion_backend.ops.indexing import first_index_axis
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import any_dtype, lowers
 from fusion_backend.runtime.units import Unit
@@ -25,9 +24,9 @@ def _take(
     operands = [
         (i.expand(out.shape), source.shape[a], source.strides[a]) for a, i in indices.items()
     ]
-    complaints = [("index", f"is outside axis {a} of size {source.shape[a]}") for a in indices]
+    id_errors = [("index", f"is outside axis {a} of size {source.shape[a]}") for a in indices]
     step = native.take(start, operands, wrap, out, builder.threads(4 * out.size))
-    builder.emit(step, complaints=complaints)
+    builder.emit(step, id_errors=id_errors)
     builder.bind(node, out)
 
 
@@ -36,9 +35,8 @@ def _index(builder: PlanBuilder, unit: Unit) -> None:
     node = unit.lead
     source, *indices = map(builder.view, node.inputs)
     axes, shape = node.attrs["axes"], builder.shape(node)
-    rank = len(np.broadcast_shapes(*(index.shape for index in indices)))
-    # The indices' own axes stand where the indexed ones stood, or first if those were apart.
-    first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    rank = max(len(index.shape) for index in indices)
+    first = first_index_axis(axes)
     strides = [stride for axis, stride in enumerate(source.strides) if axis not in axes]
     start = source.window(shape, [*strides[:first], *[0] * rank, *strides[first:]])
     after = len(shape) - first - rank

@@ -14,15 +14,16 @@ from typing import Any
 import numpy as np
 
 from fusion_backend import native
-from fusion_backend.decline import require
+from fusion_backend._util.decline import require
 from fusion_backend.graph import Node
-from fusion_backend.graph.accumulation import is_wide
-from fusion_backend.graph.int8 import code_of
+from fusion_backend.graph.int8 import quant_params
+from fusion_backend.graph.table_rows import DENSE_LOOKUPS
+from fusion_backend.ops import LOOKUPS
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.lowering.table import lower_alone, lowers
 from fusion_backend.runtime.lowering.table_rows import RowReader, Rows
-from fusion_backend.runtime.units import LOOKUPS, Unit
+from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import View
 
 _ID_COST = 16  # checking an id and finding its row, in elements copied
@@ -35,7 +36,6 @@ class _Members:
         self._builder, self._nodes = builder, frozenset(nodes)
         this = weakref.proxy(self)  # a cycle would keep a dropped model's tables for the collector
         self.reader = RowReader(builder, nodes, lambda node: this.value(node))
-        self.is_wide = any(map(is_wide, nodes))
 
     def is_open(self, node: Node) -> bool:
         """Whether the node is this unit's, and not computed yet."""
@@ -70,10 +70,10 @@ class _Pass:
         self._builder, self._members = builder, members
         self._fields: list[tuple[list[native.Term], Any, View]] = []
         self._dense: list[tuple[View, View]] = []
-        self._complaints: list[tuple[str, str]] = []
+        self._id_errors: list[tuple[str, str]] = []
         self._windows: dict[Node, View] = {}  # where each value was first written
         self._work = 0
-        self._code: native.Quantization | None = None
+        self._quant_params: native.Quantization | None = None
         self._field_factors: list[View | None] = []
         self._dense_factors: list[View | None] = []
 
@@ -84,7 +84,7 @@ class _Pass:
         for node in reversed(nodes):
             while members.is_open(node) and node.kind == "view":
                 node = node.inputs[0]
-            if node.op == "quantize" and self._code not in (None, code_of(node)):
+            if node.op == "quantize" and self._quant_params not in (None, quant_params(node)):
                 continue  # it gets a pass of its own
             if members.is_written(node) and node not in written:
                 if node not in self._windows or builder.schedule.is_output(node):
@@ -93,10 +93,21 @@ class _Pass:
                 written[node] = self._windows[node]
         if self._fields or self._dense:
             threads = builder.threads(self._work)
-            code = self._code and (self._code, self._field_factors + self._dense_factors)
-            step = native.lookups(self._fields, self._dense, threads, members.is_wide, code)
-            detail = f"{len(self._complaints)} lookups, {len(self._dense)} dense parts"
-            builder.emit(step, detail + (", written as int8" if code else ""), self._complaints)
+            quantization = self._quant_params and (
+                self._quant_params,
+                self._field_factors + self._dense_factors,
+            )
+            step = native.lookups(
+                self._fields,
+                self._dense,
+                threads,
+                builder.context.options.safe_accumulation,
+                quantization,
+            )
+            detail = f"{len(self._id_errors)} lookups, {len(self._dense)} dense parts"
+            builder.emit(
+                step, detail + (", written as int8" if quantization else ""), self._id_errors
+            )
         for node, out in written.items():
             builder.bind(node, out)
         for node in nodes:
@@ -106,7 +117,7 @@ class _Pass:
         """From an output back to the fields."""
         builder, members, targets = self._builder, self._members, [out]
         if node.op == "quantize":
-            self._code = code_of(node)
+            self._quant_params = quant_params(node)
             targets += [builder.view(factors).expand(out.shape) for factors in node.inputs[1:]]
             node = node.inputs[0]
         pending: list[tuple[Node, Sequence[View]]] = [(node, targets)]
@@ -140,10 +151,10 @@ class _Pass:
             terms: list[native.Term] = []
             for term in rows.map(select).map(flatten).terms:
                 table = self._builder.view(term.table)
-                scales = _table_scales(self._builder, term.table)
+                scales = _table_scales(self._builder, term.lookup)
                 offsets = term.offsets and term.offsets.select(0, 0)
                 terms.append((table, term.ids, offsets, term.scales, term.skip, scales))
-                self._complaints.append(_complaint(term.table, table))
+                self._id_errors.append(_id_error(term.table, table))
                 self._work += term.ids.size * (rows.width + _ID_COST)
             out, *factors = map(flatten, map(select, targets))
             self._fields.append((terms, rows.reduction, out))
@@ -172,8 +183,8 @@ def _takes_rows(targets: Sequence[View]) -> bool:
     return are_dense or targets[0].dtype == "float32"
 
 
-def _table_scales(builder: PlanBuilder, table: Node) -> View | None:
-    return builder.view(table.attrs["scales"]) if table.dtype == "int8" else None
+def _table_scales(builder: PlanBuilder, lookup: Node) -> View | None:
+    return builder.view(lookup.input("weight_scales")) if lookup.op.startswith("int8_") else None
 
 
 _Change = Callable[[View], View]
@@ -205,7 +216,7 @@ def _three_axes(
             yield lambda view: select(view.select(axis, index)), inner  # noqa: B023
 
 
-def _complaint(table: Node, view: View) -> tuple[str, str]:
+def _id_error(table: Node, view: View) -> tuple[str, str]:
     name = table.name.removesuffix(".weight")
     return "id", f"is outside {f'table {name!r}' if name else 'its table'} ({view.shape[0]} rows)"
 
@@ -215,16 +226,16 @@ def _check(node: Node) -> None:
     require(node.shape[-1] != 0, "its table has no columns, so no step would check its ids")
 
 
-@lowers(LOOKUPS, _check)
+@lowers(DENSE_LOOKUPS, _check)
 def _lookups(builder: PlanBuilder, unit: Unit) -> None:
     _Pass(builder, _Members(builder, unit.nodes)).compute(unit.outputs)
 
 
-@lowers("ragged_embedding_bag", _check)
+@lowers(LOOKUPS - DENSE_LOOKUPS, _check)
 def _ragged_bags(builder: PlanBuilder, unit: Unit) -> None:
     node = unit.lead
-    table, ids, starts, scales, *_ = *map(builder.view, node.inputs), None
-    assert table and ids and starts  # noqa: PT018
+    table, ids, starts = (builder.view(node.input(x)) for x in ("weight", "indices", "offsets"))
+    scales = builder.view(given) if (given := node.optional_input("scales")) else None
     out = builder.destination(node)
     threads = builder.threads(ids.size * (out.shape[1] + _ID_COST))
     starts = convert(builder, starts, ids.dtype)
@@ -237,11 +248,11 @@ def _ragged_bags(builder: PlanBuilder, unit: Unit) -> None:
         node.attrs["mode"],
         out,
         threads,
-        is_wide(node),
-        _table_scales(builder, node.input("weight")),
+        builder.context.options.safe_accumulation,
+        _table_scales(builder, node),
     )
     order = f"is out of order, or not within the {ids.size} ids; the first offset must be 0"
     builder.emit(
-        step, node.attrs["mode"], [_complaint(node.input("weight"), table), ("offset", order)]
+        step, node.attrs["mode"], [_id_error(node.input("weight"), table), ("offset", order)]
     )
     builder.bind(node, out)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion_backend.decline import require
+from fusion_backend._util.decline import require
 from fusion_backend.graph import Node
 from fusion_backend.graph.build import constant
 from fusion_backend.runtime.builder import PlanBuilder

@@ -4,7 +4,6 @@ import math
 
 from fusion_backend import native
 from fusion_backend.graph import Node
-from fusion_backend.graph.accumulation import is_wide
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
@@ -37,7 +36,16 @@ def _normalize(builder: PlanBuilder, unit: Unit) -> None:
 
     affine, eps = _affine(builder, node, matrix[1]), node.attrs["eps"]
     centers, threads = node.op == "layer_norm", builder.threads(2 * out.size)
-    step = native.normalize(source, residual, *affine, eps, centers, rows, threads, is_wide(node))
+    step = native.normalize(
+        source,
+        residual,
+        *affine,
+        eps,
+        centers,
+        rows,
+        threads,
+        builder.context.options.safe_accumulation,
+    )
     builder.emit(step, " ".join(inner.op for inner in unit.nodes))
     builder.bind(node, out)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 from fusion_backend import native
-from fusion_backend.decline import require
-from fusion_backend.graph import Node, int8
-from fusion_backend.graph.ops import POOLS
+from fusion_backend._util.decline import require
+from fusion_backend.graph import Node
+from fusion_backend.ops import POOLS, dtypes
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
@@ -34,16 +34,16 @@ def _sliding_windows(
         yield inside.start if inside else 0, len(inside), step, max(divisor, 1)
 
 
-def _codes(node: Node) -> list[native.Quantization | None]:
+def _quant_params(node: Node) -> list[native.Quantization | None]:
     """Of the source and of the result. The largest of some bytes needs none of its own."""
-    codes = [node.attrs.get("source_code"), node.attrs.get("out_code")]
-    takes_bytes = "max" in node.op and node.dtype in int8.BYTES and not any(codes)
-    return [(1.0, 0), (1.0, 0)] if takes_bytes else codes
+    found = [node.attrs.get("quant_params"), node.attrs.get("result_quant_params")]
+    takes_bytes = "max" in node.op and node.dtype in dtypes.BYTES and not any(found)
+    return [(1.0, 0), (1.0, 0)] if takes_bytes else found
 
 
 def _check(node: Node) -> None:
-    for value, code in zip((node.inputs[0], node), _codes(node), strict=True):
-        require(code or value.dtype == "float32", f"we have no {value.dtype} kernel for it")
+    for value, params in zip((node.inputs[0], node), _quant_params(node), strict=True):
+        require(params or value.dtype == "float32", f"we have no {value.dtype} kernel for it")
 
 
 @lowers(POOLS, _check)
@@ -56,7 +56,7 @@ def _pool(builder: PlanBuilder, unit: Unit) -> None:
     windows = [
         list(
             _adaptive_windows(size, count)
-            if node.op.startswith("adaptive")
+            if "adaptive" in node.op
             else _sliding_windows(size, count, axis, node.attrs)
         )
         for axis, (size, count) in enumerate(zip(source.shape[2:], out.shape[2:], strict=True))
@@ -65,7 +65,7 @@ def _pool(builder: PlanBuilder, unit: Unit) -> None:
         source, out, windows = source.unsqueeze(2), out.unsqueeze(2), [[(0, 1, 1, 1)], *windows]
     threads = builder.threads(source.size + out.size)
     kind: Literal["max", "mean"] = "max" if "max" in node.op else "mean"
-    source_code, out_code = _codes(node)
-    step = native.pool(kind, source, windows, out, threads, source_code, out_code)
-    builder.emit(step, f"int8 {node.op}" if source_code else node.op)
+    source_params, out_params = _quant_params(node)
+    step = native.pool(kind, source, windows, out, threads, source_params, out_params)
+    builder.emit(step, "int8 " * bool(source_params) + node.op.removeprefix("int8_"))
     builder.bind(node, result)

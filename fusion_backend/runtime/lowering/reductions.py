@@ -3,9 +3,8 @@
 from typing import Any
 
 from fusion_backend import native
-from fusion_backend.decline import require
+from fusion_backend._util.decline import require
 from fusion_backend.graph import Node
-from fusion_backend.graph.accumulation import is_wide
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
@@ -37,7 +36,10 @@ def _reduce(builder: PlanBuilder, unit: Unit) -> None:
     if op == "norm2" and source.size == out.size:
         op = "norm1"  # as in eager, so that a lone element is not lost in its square
     threads = builder.threads(source.size)
-    builder.emit(native.reduce(op, source, axes, kept, threads, is_wide(node)), op)
+    builder.emit(
+        native.reduce(op, source, axes, kept, threads, builder.context.options.safe_accumulation),
+        op,
+    )
     builder.bind(node, out)
 
 
@@ -50,5 +52,24 @@ def _along_axis(builder: PlanBuilder, unit: Unit) -> None:
         builder.emit(native.cumsum(source, axis, out, builder.threads(out.size)))
     else:
         is_log, threads = node.op == "log_softmax", builder.threads(4 * out.size)
-        builder.emit(native.softmax(source, axis, is_log, out, threads, is_wide(node)))
+        builder.emit(
+            native.softmax(
+                source, axis, is_log, out, threads, builder.context.options.safe_accumulation
+            )
+        )
     builder.bind(node, out)
+
+
+def _check_sort(node: Node) -> None:
+    dtype = node.input("input").dtype
+    require(dtype in ("float32", "int64"), f"we have no {dtype} kernel for it")
+
+
+@lowers("sort", _check_sort)
+def _sort(builder: PlanBuilder, unit: Unit) -> None:
+    source, attrs = builder.view(unit.lead.input("input")), unit.lead.attrs
+    values, indices = (builder.allocate(dtype, source.shape) for dtype in (source.dtype, "int64"))
+    threads = builder.threads(16 * source.size)
+    builder.emit(native.sort(source, attrs["axis"], attrs["descending"], values, indices, threads))
+    for part in unit.outputs:
+        builder.bind(part, (values, indices)[part.attrs["index"]])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fusion_backend.decline import Decline, require
+from fusion_backend._util.decline import Decline, require
 from fusion_backend.graph import Node, dtypes
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.units import Unit
@@ -49,9 +49,11 @@ def lowers(
 
 
 def why_not_native(node: Node, has_onednn: bool) -> str | None:
+    if node.op == "getitem" and node.inputs[0].op in _RULES:
+        return why_not_native(node.inputs[0], has_onednn)
     try:
         require(node.op in _RULES, node.attrs.get("reason", "we have no kernel for it"))
-        for value in (node, *node.inputs):
+        for value in (*node.inputs, *([] if node.dtype == dtypes.TUPLE else [node])):
             require(value.dtype in dtypes.PLAIN, f"we have no {value.dtype} kernel for it")
             require(len(value.shape) <= _MAX_RANK, f"it has more than {_MAX_RANK} axes")
         _RULES[node.op].check(node)

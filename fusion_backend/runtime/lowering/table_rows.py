@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fusion_backend.graph import Node
-from fusion_backend.graph.build import is_zero
+from fusion_backend.graph.table_rows import DENSE_LOOKUPS, addends, summed_parts, table_rows
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.movement import apply_view
-from fusion_backend.runtime.units import LOOKUPS
 from fusion_backend.runtime.views import View
 
 
@@ -20,11 +19,15 @@ from fusion_backend.runtime.views import View
 class Term:
     """Rows of one table. The views have the shape [*positions, bag]."""
 
-    table: Node
+    lookup: Node
     ids: View
     offsets: View | None = None
     scales: View | None = None
     skip: int | None = None
+
+    @property
+    def table(self) -> Node:
+        return self.lookup.input("weight")
 
     @property
     def views(self) -> list[View]:
@@ -63,79 +66,29 @@ class RowReader:
         self, builder: PlanBuilder, members: Sequence[Node], compute: Callable[[Node], View]
     ) -> None:
         self._builder, self._members, self._value = builder, frozenset(members), compute
-        self._forms: dict[Node, tuple[int, str, str] | None] = {}
-        for node in members:
-            self._forms[node] = self._form(node)
+        found = table_rows(members, builder.shape).items()
+        self._forms = {node: form for node, form in found if node.dtype == "float32"}
 
     def is_rows(self, node: Node) -> bool:
-        return self._forms.get(node) is not None
-
-    def _form(self, node: Node) -> tuple[int, str, str] | None:
-        """The width, the reduction and the tables' dtype, or None if `node` is no such value."""
-        if node.dtype != "float32":
-            return None
-        if node.op in LOOKUPS:
-            return (
-                self._builder.shape(node)[-1],
-                node.attrs.get("mode", "sum"),
-                node.inputs[0].dtype,
-            )
-        source = node.inputs[0]
-        if node.op == "reshape" and (form := self._forms.get(source)):
-            return form if form[0] == 1 or self._builder.shape(node)[-1:] == (form[0],) else None
-        if node.op == "add" and node.inputs[0] is not node.inputs[1]:
-            forms = {self._forms.get(x) for x in node.inputs if not is_zero(x)}
-            form = forms.pop() if forms else None
-            return form if not forms and form and form[1] == "sum" else None
-        if node.op not in ("sum", "mean"):
-            return None
-        axes, parts = node.attrs["axes"], self._summed_parts(node)
-        forms = {self._forms.get(part) for part in parts}
-        if len(forms) > 1 or not (form := forms.pop()) or form[1] != "sum":
-            return None
-        if form[0] != 1 and len(source.shape) - 1 in axes:
-            return None
-        # A mean divides by the count of rows, and a mean of nothing is NaN.
-        is_plain = all(part.op == "embedding" for part in parts) and all(
-            self._builder.shape(source)
-        )
-        return (form[0], node.op, form[2]) if node.op == "sum" or is_plain else None
-
-    def _addends(self, node: Node) -> list[Node]:
-        """The terms of a tree of additions, without the 0 that Python's `sum` starts from."""
-        found, pending = [], [node]
-        while pending:
-            node = pending.pop()
-            if node.op == "add":
-                pending += node.inputs[::-1]
-            elif not is_zero(node):
-                found.append(node)
-        return found
-
-    def _summed_parts(self, node: Node) -> Sequence[Node]:
-        """A sum over the axis of a concat is the sum of its parts' sums."""
-        source = node.inputs[0]
-        is_join = source in self._members and source.op in ("concat", "stack")
-        return source.inputs if is_join and source.attrs["axis"] in node.attrs["axes"] else [source]
+        return node in self._forms
 
     def read(self, node: Node) -> Rows:
         builder, form = self._builder, self._forms[node]
-        assert form is not None
-        result = Rows((), *form[:2])
+        result = Rows((), form.width, form.reduction)
         positions = result.positions(builder.shape(node))
         assert positions is not None
 
         def reshaped(view: View) -> View:
             return builder.reshape(view, (*positions, view.shape[-1]))
 
-        if node.op in LOOKUPS:
+        if node.op in DENSE_LOOKUPS:
             return replace(result, terms=[self._term(node).map(reshaped)])
         if node.op == "reshape":
             return self.read(node.inputs[0]).map(reshaped)
         if node.op == "add":
             parts = [
                 self.read(x).map(lambda v: v.expand((*positions, v.shape[-1])))
-                for x in self._addends(node)
+                for x in addends(node)
             ]
             return replace(result, terms=[term for part in parts for term in part.terms])
 
@@ -147,16 +100,15 @@ class RowReader:
             view = view.permute([*(a for a in range(len(view.shape)) if a not in moved), *moved])
             return builder.reshape(view, (*positions, math.prod(view.shape[-len(moved) :])))
 
-        parts = [self.read(part) for part in self._summed_parts(node)]
+        parts = [self.read(part) for part in summed_parts(node, self._members)]
         if source.op == "stack":
             parts = [part.map(lambda view: view.unsqueeze(source.attrs["axis"])) for part in parts]
         return replace(result, terms=[term for part in parts for term in part.map(summed).terms])
 
     def _term(self, node: Node) -> Term:
-        table = node.input("weight")
-        self._value(table)
-        term = Term(table, *self._ids(node.input("indices")), skip=node.attrs.get("skip"))
-        if node.op == "embedding":
+        self._value(node.input("weight"))
+        term = Term(node, *self._ids(node.input("indices")), skip=node.attrs.get("skip"))
+        if node.op.endswith("embedding"):
             return term.map(lambda view: view.unsqueeze(-1))
         if scales := node.optional_input("scales"):
             return replace(term, scales=self._value(scales).expand(term.ids.shape))

@@ -1,16 +1,21 @@
-"""Choices of the lowering, which change the graph that is lowered and never the Symbol.
+"""From a Symbol's graph to the lowered graph. The Symbol stays as it is.
 
-A constant that a rewrite makes carries a `note`, which the report shows beside the step that
-reads it.
+A lowered graph has no fused nodes, but for those with a Python kernel. Each node is in a group, and
+may be of one of the lowered ops.
 """
 
-from fusion_backend.graph import Graph, Node
-from fusion_backend.graph.inline import inline
-from fusion_backend.graph.ops import INT8_OPS
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from fusion_backend.graph import Graph, Node, dims
+from fusion_backend.graph.consistency import Inconsistent, ShapeCheck, check_structure
+from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.simplify import fold_amp_casts
+from fusion_backend.ops import ALL_OPS, QUANTIZERS
+from fusion_backend.runtime.context import Context
+from fusion_backend.runtime.groups import opened
 from fusion_backend.runtime.low_precision import choose_precisions, has_int8_kernels
-from fusion_backend.runtime.machine import Machine
-from fusion_backend.runtime.rewrites.accumulation import hides_a_reduction, widen_accumulators
+from fusion_backend.runtime.rewrites.accumulation import expose_reductions, hides_a_reduction
 from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
 from fusion_backend.runtime.rewrites.int8 import keep_int8_tables, use_int8_kernels
 from fusion_backend.runtime.rewrites.int8_emulation import emulate_int8
@@ -18,31 +23,23 @@ from fusion_backend.runtime.rewrites.precision import write_out_roundings
 from fusion_backend.runtime.rewrites.siblings import merge_sibling_layers
 from fusion_backend.runtime.rewrites.tables import fold_tables
 
+VERIFY = False  # whether `verify` runs after each rewrite. The tests turn it on
+
 
 def prepare(
-    graph: Graph, machine: Machine | None, *, native: bool, safe: bool, emulate: bool = False
+    graph: Graph, context: Context | None, *, native: bool, safe: bool, emulate: bool = False
 ) -> Graph:
-    """The graph to run. With no machine, what only serves speed is left out.
+    """The graph to run. With no context, what only serves speed is left out.
 
-    Unless all is to run in torch, each fused node's body takes its place. A node with a Python
-    kernel stays. With `emulate`, int8 is computed in float32 even where it has kernels.
+    Unless all is to run in torch, each fused node's body takes its place. With `emulate`, int8 is
+    computed in float32 even where it has kernels.
     """
-    if native:
-        graph = open_fused_nodes(graph, safe=safe)
-    if any(node.op in INT8_OPS for node in graph.nodes):
-        graph = keep_int8_tables(graph) if native else graph
-        has_kernels = native and not emulate and has_int8_kernels(machine)
-        graph = use_int8_kernels(graph) if has_kernels else emulate_int8(graph)
-    if safe:
-        graph = widen_accumulators(graph)
-    if not native:
-        return graph
-    # An emulation goes by the precisions that were chosen, and reported, for its program.
-    if machine and not emulate:
-        choose_precisions(graph, machine)
-        graph = merge_sibling_layers(fold_tables(graph, machine)) if machine.library else graph
-    with_kernels = machine.low_kernels if machine else set()
-    return decompose_batch_norms(write_out_roundings(graph, with_kernels))
+    graph = open_fused_nodes(graph, safe=safe) if native else opened(graph, lambda node: None)
+    for rewrite in _rewrites(graph, context, native, safe, emulate):
+        graph = rewrite(graph)
+        if VERIFY:
+            verify(graph)
+    return graph
 
 
 def open_fused_nodes(graph: Graph, *, safe: bool) -> Graph:
@@ -51,4 +48,35 @@ def open_fused_nodes(graph: Graph, *, safe: bool) -> Graph:
             return node.subgraph
         return node._fusion.body if node._fusion and not node._fusion.kernel else None
 
-    return fold_amp_casts(inline(graph, body, rename=True))
+    return fold_amp_casts(opened(graph, body))
+
+
+def _rewrites(
+    graph: Graph, context: Context | None, native: bool, safe: bool, emulate: bool
+) -> Iterator[Callable[[Graph], Graph]]:
+    if any(node.op in QUANTIZERS for node in graph.nodes):
+        if native:
+            yield keep_int8_tables
+        has_kernels = native and not emulate and has_int8_kernels(context)
+        yield use_int8_kernels if has_kernels else emulate_int8
+    if safe:
+        yield partial(expose_reductions, native=native)
+    if not native:
+        return
+    # An emulation goes by the precisions that were chosen, and reported, for its program.
+    if context and not emulate:
+        choose_precisions(graph, context)
+        if context.library:
+            yield partial(fold_tables, context=context)
+            yield merge_sibling_layers
+    yield partial(write_out_roundings, with_kernels=context.features if context else ())
+    yield decompose_batch_norms
+
+
+def verify(graph: Graph) -> None:
+    """Raise Inconsistent unless each node fits its entry in the op table, and has a group."""
+    names = dims.names_in([(x.shape, x.attrs) for x in (*graph.inputs, *every_node(graph))])
+    check_structure(graph, names, ALL_OPS)
+    ShapeCheck(graph)({name: dims.Dim(name) for name in names})
+    if strays := [node for node in graph.nodes if node._group is None]:
+        raise Inconsistent(f"{strays[0]} is in no group")

@@ -2,8 +2,8 @@
 
     linear(dequantize(q), dequantize_rows(w, s), b)  ->  int8_linear(q, w, s, b)
     linear(round_rows(x), dequantize_rows(w, s), b)  ->  int8_linear(x, w, s, b)
-    embedding(dequantize_rows(t, s), ids)            ->  embedding(t with its scales, ids)
-    quantize(avg_pool(dequantize(q)))                ->  avg_pool(q)
+    embedding(dequantize_rows(t, s), ids)            ->  int8_embedding(t, s, ids)
+    quantize(avg_pool(dequantize(q)))                ->  int8_avg_pool(q)
 
 A convolution goes as a `linear` does. What fits none of these is left to the emulation's forms.
 """
@@ -12,8 +12,9 @@ import numpy as np
 
 from fusion_backend.graph import Graph, Node, int8
 from fusion_backend.graph.build import constant
-from fusion_backend.graph.int8 import code_of
-from fusion_backend.graph.ops import POOLS, TABLE_READERS
+from fusion_backend.graph.int8 import quant_params
+from fusion_backend.ops import LOOKUPS, POOLS
+from fusion_backend.runtime.groups import rewrite
 from fusion_backend.runtime.rewrites.int8_emulation import emulated
 
 
@@ -21,10 +22,9 @@ def keep_int8_tables(graph: Graph) -> Graph:
     """Even where layers are emulated: a table may be too large to widen."""
 
     def absorb(node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        if node.op not in TABLE_READERS or not _is_stored(inputs[0]):
+        if node.op not in LOOKUPS or not _is_stored(inputs[0]):
             return None
-        table, scales = inputs[0].inputs
-        return node.replace(inputs=(table.replace(attrs={"scales": scales}), *inputs[1:]))
+        return node.replace(op=f"int8_{node.op}", inputs=(*inputs[0].inputs, *inputs[1:]))
 
     return graph.rewrite(absorb)
 
@@ -35,17 +35,21 @@ def use_int8_kernels(graph: Graph) -> Graph:
         if node.op in ("linear", "conv"):
             return _layer(new)
         if node.op in POOLS and _is_plain(inputs[0], "dequantize"):
-            attrs = {**node.attrs, "source_code": code_of(inputs[0])}
-            return new.replace(inputs=inputs[0].inputs, attrs=attrs)
+            return _pool(new.replace(inputs=inputs[0].inputs), quant_params=quant_params(inputs[0]))
         is_only_reader = _is_plain(node, "quantize") and graph.is_private(node.inputs[0])
         if is_only_reader and (pool := inputs[0]).op in POOLS:
-            return pool.replace(dtype=node.dtype, attrs={**pool.attrs, "out_code": code_of(node)})
+            return _pool(pool.replace(dtype=node.dtype), result_quant_params=quant_params(node))
         return None
 
     def emulate(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         return emulated(node, inputs) if node.op in ("dequantize_rows", "round_rows") else None
 
-    return graph.rewrite(absorb).rewrite(emulate)
+    return rewrite(graph.rewrite(absorb), emulate)
+
+
+def _pool(node: Node, **given: tuple[float, int]) -> Node:
+    attrs = {"quant_params": None, "result_quant_params": None, **node.attrs, **given}
+    return node.replace(op=f"int8_{node.op.removeprefix('int8_')}", attrs=attrs)
 
 
 def _is_plain(node: Node, op: str) -> bool:
@@ -60,18 +64,19 @@ def _layer(node: Node) -> Node | None:
     source, weight, *bias = node.inputs
     if not _is_stored(weight) or not all(x.is_constant for x in bias) or int8.why_no_kernel(node):
         return None
-    attrs: dict[str, object]
     if _is_plain(source, "dequantize"):
-        attrs = {"code": code_of(source), "factors": None}
+        params = quant_params(source)
     elif source.op == "round_rows" and node.op == "linear":
-        attrs = {"code": None, "factors": source.optional_input("factors")}
+        params = None
         if not all(x.is_constant and x.shape == weight.shape[1:] for x in source.inputs[1:]):
             return None
     else:
         return None
     steps, scales = weight.inputs
-    if int8.group_peaks(int8.as_rows(steps.value, node)).max() > int8.GROUP_LIMIT:
+    rows = int8.as_rows(steps.value, int8.joins_last_taps(node))
+    if int8.group_peaks(rows).max() > int8.GROUP_LIMIT:
         return None
-    bias = bias or [constant(np.zeros(len(scales.value), np.float32))]
-    inputs = (source.inputs[0], steps, scales, *bias)
-    return node.replace(op=f"int8_{node.op}", inputs=inputs, attrs={**node.attrs, **attrs})
+    bias = bias or [constant(np.zeros(len(rows), np.float32))]
+    inputs = (source.inputs[0], steps, scales, *bias, *source.inputs[1:])
+    attrs = {**node.attrs, "quant_params": params}
+    return node.replace(op=f"int8_{node.op}", inputs=inputs, attrs=attrs)

@@ -10,8 +10,10 @@ from collections.abc import Collection
 import numpy as np
 
 from fusion_backend.graph import Graph, Node, dtypes
-from fusion_backend.graph.build import apply, derived
-from fusion_backend.graph.ops import MOVERS
+from fusion_backend.graph.build import apply
+from fusion_backend.graph.node import Recipe
+from fusion_backend.ops import MOVERS
+from fusion_backend.runtime.groups import adopted
 
 _FULL = "float32"
 _CASTS = ("cast", "amp_cast")
@@ -32,7 +34,7 @@ class _Widening:
         self._graph, self._with_kernels = graph, with_kernels
         self._stored: dict[Node, Node] = {}  # each old node's value, rounded, in either type
         self._unrounded: dict[Node, Node] = {}
-        self._converted: dict[tuple[Node, str, str], Node] = {}
+        self._converted: dict[tuple[Node, str, int | None], Node] = {}
 
     def run(self) -> Graph:
         for node in self._graph.nodes:
@@ -42,7 +44,8 @@ class _Widening:
 
     def _compute(self, node: Node) -> Node:
         stored = [self._stored.get(x, x) for x in node.inputs]
-        if "." in node.op or node.op == "getitem" or node.subgraph:  # runs from Python, as it is
+        runs_as_it_is = "." in node.op or node.op == "getitem" or node.subgraph
+        if runs_as_it_is or node.dtype == dtypes.TUPLE:
             return node.replace(inputs=tuple(self._as(x, x.dtype, node) for x in node.inputs))
         if node.op in _ANY_DTYPE and all(
             x.dtype == y.dtype for x, y in zip(stored, node.inputs, strict=True)
@@ -70,7 +73,12 @@ class _Widening:
             reader.kind == "elementwise" and reader.op != "cast"
         )
         keeps_float = reader.dtype in dtypes.FLOATS
-        if source in self._unrounded and source.name == reader.name and is_post_op and keeps_float:
+        if (
+            source in self._unrounded
+            and source._group == reader._group
+            and is_post_op
+            and keeps_float
+        ):
             return self._unrounded[source]
         reads_low = index == 0 and reader.op in _READ_LOW and source.dtype in self._with_kernels
         return self._as(source, source.dtype if reads_low else _FULL, reader)
@@ -84,11 +92,11 @@ class _Widening:
         value = self._stored.get(node, node)
         if value.dtype == dtype:
             return value
-        key = (value, dtype, "" if value.is_constant else reader.name)
+        key = (value, dtype, None if value.is_constant else reader._group)
         if key not in self._converted:
             if value.is_constant:
-                wide = derived(np.asarray, value, shape=value.shape, dtype=dtype)
-                self._converted[key] = wide.replace(attrs=value.attrs)
+                recipe = Recipe(np.asarray, (value,), value._recipe.note if value._recipe else "")
+                self._converted[key] = value.replace(dtype=dtype, _data=None, _recipe=recipe)
             elif value.op == "cast" and value.inputs[0].dtype == dtype in dtypes.LOW_FLOATS:
                 self._converted[key] = value.inputs[0]
             else:
@@ -99,6 +107,4 @@ class _Widening:
 def _cast(value: Node, dtype: str, origin: Node) -> Node:
     if value.dtype == dtype:
         return value
-    return apply("cast", value, dtype=dtype).replace(
-        name=origin.name, module_path=origin.module_path
-    )
+    return adopted(apply("cast", value, dtype=dtype), origin)

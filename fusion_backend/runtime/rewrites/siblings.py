@@ -5,7 +5,10 @@ from collections.abc import Hashable
 import numpy as np
 
 from fusion_backend.graph import Array, Graph, Node, dtypes
-from fusion_backend.graph.build import apply, constant, derived
+from fusion_backend.graph.build import apply, constant
+from fusion_backend.graph.node import Recipe
+from fusion_backend.graph.weights import computed
+from fusion_backend.runtime.groups import rewrite
 
 _FLOATS = dtypes.LOW_FLOATS | {"float32"}
 
@@ -14,7 +17,9 @@ def merge_sibling_layers(graph: Graph) -> Graph:
     families: dict[Hashable, list[Node]] = {}
     for node in graph.nodes:
         if _can_merge(graph, node):
-            families.setdefault((node.inputs[0], *node.attrs.values()), []).append(node)
+            families.setdefault(
+                (node.inputs[0], *node.inputs[4:], *node.attrs.values()), []
+            ).append(node)
     siblings = {node: family for family in families.values() if family[1:] for node in family}
     merged: dict[Node, Node] = {}
 
@@ -25,10 +30,9 @@ def merge_sibling_layers(graph: Graph) -> Graph:
             merged[node] = _one_layer(family, inputs[0])
         start = sum(map(_width, family[: family.index(node)]))
         axis, stop, whole = len(node.shape) - 1, start + _width(node), merged[family[0]]
-        part = apply("slice", whole, shape=node.shape, axis=axis, start=start, stop=stop, step=1)
-        return part.replace(name=node.name, module_path=node.module_path)
+        return apply("slice", whole, shape=node.shape, axis=axis, start=start, stop=stop, step=1)
 
-    return graph.rewrite(merge) if siblings else graph
+    return rewrite(graph, merge) if siblings else graph
 
 
 def is_plain_layer(node: Node) -> bool:
@@ -54,16 +58,24 @@ def _width(layer: Node) -> int:
 
 def _one_layer(family: list[Node], source: Node) -> Node:
     first, width = family[0], sum(map(_width, family))
-    weights = [x.inputs[1] for x in family]
-    weight = derived(_stacked, *weights, shape=(width, weights[0].shape[1]))
-    weight = weight.replace(attrs={"note": f"{len(family)} sibling layers merged"})
-    inputs = [source, weight]
-    # The bias, which a layer may lack, and before it an int8 layer's scales.
-    for index in range(2, max(len(x.inputs) for x in family)):
-        parts = [x.inputs[index].value if x.inputs[index:] else np.zeros(_width(x)) for x in family]
-        inputs.append(constant(np.concatenate(parts, dtype=np.float32, casting="unsafe")))
-    return first.replace(inputs=tuple(inputs), shape=(*first.shape[:-1], width))
+    weights = tuple(x.input("weight") for x in family)
+    recipe = Recipe(_stacked, weights, f"{len(family)} sibling layers merged")
+    inputs = [
+        source,
+        weights[0].replace(shape=(width, *weights[0].shape[1:]), _data=None, _recipe=recipe),
+    ]
+    for name in ("weight_scales", "bias") if first.op == "int8_linear" else ("bias",):
+        if any(parts := [x.optional_input(name) for x in family]):
+            given = (
+                part or constant(np.zeros(_width(x))) for x, part in zip(family, parts, strict=True)
+            )
+            inputs.append(computed(_stacked_floats, *given))
+    return first.replace(inputs=(*inputs, *first.inputs[4:]), shape=(*first.shape[:-1], width))
 
 
 def _stacked(*weights: Array) -> Array:
     return np.concatenate(weights)
+
+
+def _stacked_floats(*vectors: Array) -> Array:
+    return np.concatenate(vectors, dtype=np.float32, casting="unsafe")

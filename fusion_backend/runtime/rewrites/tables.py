@@ -18,7 +18,9 @@ import numpy as np
 from fusion_backend import native
 from fusion_backend.graph import Array, Graph, Node, Shape, dtypes
 from fusion_backend.graph.build import apply, constant, derived, reshape
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.graph.weights import computed
+from fusion_backend.runtime.context import Context
+from fusion_backend.runtime.groups import adopted
 from fusion_backend.runtime.rewrites.siblings import is_plain_layer
 from fusion_backend.runtime.views import View
 
@@ -43,10 +45,6 @@ class _Part:
     lookup: int | None = None
 
     @property
-    def table(self) -> Array:
-        return self.node.input("weight").value
-
-    @property
     def folded_bytes(self) -> int:
         return 4 * _count(self.node.input("weight").shape[:1]) * _count(self.layer.shape[-1:])
 
@@ -55,19 +53,17 @@ class _Part:
         return _count(self.layer.shape[-1:]) * (self.width - per_number) - _PER_ID
 
 
-def fold_tables(graph: Graph, machine: Machine) -> Graph:
+def fold_tables(graph: Graph, context: Context) -> Graph:
     # The costs are those of float32. A layer that really computes in less is too fast to gain.
-    candidates = (
-        x for x in graph.nodes if is_plain_layer(x) and x.dtype not in machine.low_kernels
-    )
+    candidates = (x for x in graph.nodes if is_plain_layer(x) and x.dtype not in context.features)
     parts = {node: list(_parts(node)) for node in candidates}
     lookups = [part for found in parts.values() for part in found if part.lookup is not None]
-    chosen = _choose(lookups, machine.options.fold_budget_mb * _MB)
-    if lookups and machine.options.fold_budget_mb:
+    chosen = _choose(lookups, context.options.fold_budget_mb * _MB)
+    if lookups and context.options.fold_budget_mb:
         held = sum(part.folded_bytes for part in chosen)
-        machine.notes.append(
+        context.notes.append(
             f"{len(chosen)} of {len(lookups)} lookups that feed a layer are folded through it, "
-            f"in {held:,} bytes; fold_budget_mb is {machine.options.fold_budget_mb}"
+            f"in {held:,} bytes; fold_budget_mb is {context.options.fold_budget_mb}"
         )
     layers = {part.layer for part in chosen}
 
@@ -77,7 +73,7 @@ def fold_tables(graph: Graph, machine: Machine) -> Graph:
         new = node.replace(inputs=inputs)
         if node in layers:
             moved = [replace(part, node=renewed.get(part.node, part.node)) for part in parts[node]]
-            new = _Folder(new, machine).fold(moved, [part in chosen for part in parts[node]])
+            new = _Folder(new, context).fold(moved, [part in chosen for part in parts[node]])
         renewed[node] = new
         return new
 
@@ -109,7 +105,6 @@ def _parts(layer: Node) -> Iterator[_Part]:
         if (
             is_lookup
             and node.input("weight").is_constant
-            and node.input("weight").dtype != "int8"
             and all(node.inputs[0].shape)
             and layer.shape[-1]
         ):
@@ -142,9 +137,10 @@ def _columns(node: Node, rows: Shape) -> Iterator[Node]:
 class _Folder:
     """Writes one layer anew. Its lookups and what feeds them become one pass of their own."""
 
-    def __init__(self, layer: Node, machine: Machine) -> None:
-        self._layer, self._machine, self._rows = layer, machine, layer.shape[:-1]
-        self._weight = layer.input("weight").value.astype(np.float32, copy=False)
+    def __init__(self, layer: Node, context: Context) -> None:
+        self._layer, self._context, self._rows = layer, context, layer.shape[:-1]
+        weight = layer.input("weight")  # held, or each table would compute it again
+        self._weight = weight.replace(_data=weight.value) if weight._data is None else weight
         self._origin = layer
         self._copies: dict[Node, Node] = {}
 
@@ -161,7 +157,7 @@ class _Folder:
         other = layer.optional_input("bias")
         if rest:
             columns = np.concatenate([np.arange(p.start, p.start + p.width) for p in rest])
-            shape = (len(self._weight), len(columns))
+            shape = (layer.shape[-1], len(columns))
             weight = derived(_take_columns, layer.input("weight"), constant(columns), shape=shape)
             source = self._typed(self._join(rest))
             other = layer.replace(inputs=(source, weight, *layer.inputs[2:]))
@@ -176,7 +172,7 @@ class _Folder:
         return node if node.dtype == dtype else self._in_layer(apply("amp_cast", node, dtype=dtype))
 
     def _in_layer(self, node: Node) -> Node:
-        return node.replace(name=self._layer.name, module_path=self._layer.module_path)
+        return adopted(node, self._layer)
 
     def _join(self, parts: Sequence[_Part]) -> Node:
         pieces = [
@@ -199,35 +195,37 @@ class _Folder:
 
     def _fold_table(self, part: _Part, note: str) -> Node:
         """It keeps the table's name and its rows, so a bad id gets the same error."""
-        columns = np.ascontiguousarray(self._weight[:, part.start : part.start + part.width].T)
-        table = part.table.astype(dtypes.numbers(self._layer.dtype), copy=False)
-        folded = constant(
-            _multiply(table.astype(np.float32, copy=False), columns, self._machine.threads)
-        )
-        return folded.replace(name=part.node.input("weight").name, attrs={"note": note})
+        columns, threads = slice(part.start, part.start + part.width), self._context.threads
+        fold = functools.partial(_folded, columns=columns, dtype=self._layer.dtype, threads=threads)
+        return computed(fold, part.node.input("weight"), self._weight, note=note)
 
     def _copy(self, node: Node) -> Node:
         """Cuts and casts are free inside a pass, and not as its input: each pass has its own."""
         is_free = node.kind == "view" or node.op in ("cast", "embedding")
         is_offset = node.op == "add" and node.dtype == "int64"
-        if node not in self._copies and node.name == self._origin.name and (is_free or is_offset):
+        if (
+            node not in self._copies
+            and node._group == self._origin._group
+            and (is_free or is_offset)
+        ):
             self._copies[node] = node.replace(inputs=tuple(map(self._copy, node.inputs)))
         return self._copies.get(node, node)
 
     def _shaped(self, node: Node, shape: Shape) -> Node:
-        shaped = reshape(node, shape)
-        return shaped if shaped.name else self._in_pass(shaped)
+        return self._in_pass(reshape(node, shape))
 
     def _in_pass(self, node: Node) -> Node:
-        return node.replace(name=self._origin.name, module_path=self._origin.module_path)
+        return adopted(node, self._origin)
 
 
 def _take_columns(weight: Array, columns: Array) -> Array:
     return weight[:, columns]
 
 
-def _multiply(left: Array, right: Array, threads: int) -> Array:
-    """left @ right, on huge pages. NumPy's own would start a second pool of threads."""
+def _folded(table: Array, weight: Array, columns: slice, dtype: str, threads: int) -> Array:
+    """table @ weight[:, columns].T, on huge pages. NumPy would start a second pool of threads."""
+    left = table.astype(dtypes.numbers(dtype), copy=False).astype(np.float32, copy=False)
+    right = np.ascontiguousarray(weight[:, columns].T, np.float32)
     out = native.allocate(4 * len(left) * right.shape[1]).view(np.float32).reshape(len(left), -1)
     arrays = dict(enumerate((left, right, out)))
     a, b, c = (View(slot, 0, "float32", x.shape, (x.shape[1], 1)) for slot, x in arrays.items())

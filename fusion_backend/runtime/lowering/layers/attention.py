@@ -3,29 +3,23 @@
 import math
 
 from fusion_backend import native
-from fusion_backend.decline import require
+from fusion_backend._util.decline import require
 from fusion_backend.graph import Node
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers.choice import threads_for
-from fusion_backend.runtime.lowering.table import lowers
-from fusion_backend.runtime.units import Unit
+from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.views import View
 
-# What the softmax of one score costs, in multiply-adds.
-_SOFTMAX_WORK = 32
 
-
-def _check(node: Node) -> None:
+def check(node: Node) -> None:
     for value in (node, *node.inputs[:3]):
         require(value.dtype == "float32", f"we have no {value.dtype} kernel for it")
     for mask in node.inputs[3:]:
         require(mask.dtype in ("float32", "bool"), f"we have no kernel for a {mask.dtype} mask")
 
 
-@lowers("attention", _check)
-def _attention(builder: PlanBuilder, unit: Unit) -> None:
-    node, attrs = unit.lead, builder.attrs(unit.lead)
-    *leading, queries, features = shape = builder.shape(node)
+def emit(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+    node, attrs = layer.node, builder.attrs(layer.node)
+    *leading, queries, features = shape = layer.shape
     heads = math.prod(leading[:-1]), math.prod(leading[-1:])
 
     def by_head(view: View, *matrix: int) -> View:
@@ -33,7 +27,7 @@ def _attention(builder: PlanBuilder, unit: Unit) -> None:
 
     views = [builder.view(x) for x in node.inputs]
     query, key, value = (by_head(view, *view.shape[-2:]) for view in views[:3])
-    keys, depth = key.shape[2:]
+    keys = key.shape[2]
     masks = [by_head(view, queries, keys) for view in views[3:]]
 
     # The heads of a position lie side by side, as the projection that follows reads them.
@@ -43,7 +37,6 @@ def _attention(builder: PlanBuilder, unit: Unit) -> None:
         out = builder.allocate(node.dtype, shape, order)
 
     is_sdpa = attrs["masked_rows_zero"] and attrs["fill"] == -math.inf
-    work = math.prod(heads) * queries * keys * (depth + features + _SOFTMAX_WORK)
     step = native.attention(
         query,
         key,
@@ -54,7 +47,7 @@ def _attention(builder: PlanBuilder, unit: Unit) -> None:
         None if is_sdpa else float(attrs["fill"]),
         attrs["masked_rows_zero"],
         by_head(out, queries, features),
-        threads_for(builder, work),
+        threads,
     )
     builder.emit(step)
     builder.bind(node, out)

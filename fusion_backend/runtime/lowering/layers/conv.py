@@ -1,154 +1,120 @@
 """Convolutions. Images go in and come out with their channels last."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fusion_backend import native
-from fusion_backend.decline import require
-from fusion_backend.graph import Node
-from fusion_backend.graph.dims import dims_in
-from fusion_backend.onednn import Arg, Implementation, Layout, PostOp, Window
+from fusion_backend import onednn
+from fusion_backend.onednn import Arg, Implementation, Layout, Window
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
-from fusion_backend.runtime.lowering.layers import sixteen_bit, winograd
-from fusion_backend.runtime.lowering.layers.choice import Candidate, emit_best
-from fusion_backend.runtime.lowering.layers.depthwise import emit_by_taps
-from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
+from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.layers.panels import emit_fully_connected, own_panels
 from fusion_backend.runtime.lowering.layers.primitives import (
     Operation,
     emit_operation,
     emit_primitive,
+    first_fast,
     library_of,
     packed,
 )
-from fusion_backend.runtime.lowering.table import lowers
-from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import View, dense_strides
 
 
-def check_convolution(node: Node) -> None:
-    sixteen_bit.check_layer(node)
-    weight = node.input("weight")
-    require(0 not in weight.shape, "its weight is empty")
-    require(not any(dims_in(node.attrs)), "an attribute of it depends on a free size")
-    padding = (*node.attrs.get("before", ()), *node.attrs.get("after", ()))
-    require(all(amount >= 0 for amount in padding), "its padding is negative")
-
-
-@lowers("conv", check_convolution, needs_onednn=True)
-def _conv(builder: PlanBuilder, unit: Unit) -> None:
-    source = builder.view(unit.lead.input("input"))
-    layer = Layer(builder, unit, [0, *range(2, len(source.shape)), 1])
-    if not source.size:
-        _emit_on_padding_alone(builder, layer, source)
-        return
-    if source.dtype != "float32":
-        low = _Convolution(builder, layer, source := builder.dense(source, layer.order))
-        operation = functools.partial(low.operation, builder, builder.machine.threads)
-        if sixteen_bit.try_emit(builder, layer, operation):
-            return
-        source = convert(builder, source, "float32")
-    conv = _Convolution(builder, layer, source)
-
-    candidates: dict[str, Candidate] = {"direct": conv.emit_direct}
-    prefer = "direct"
-    if conv.is_pointwise:
-        candidates["own"] = conv.emit_pointwise
-        prefer = "own" if native.isa() != "portable" else prefer
-    elif winograd.applies(builder, layer):
-        candidates["winograd"] = lambda into, n: winograd.emit_winograd(into, layer, source, n)
-        prefer = "winograd" if winograd.pays(builder, layer) else prefer
-    elif conv.is_depthwise and conv.falls_to_gemm(builder):
-        candidates["taps"] = lambda into, _: emit_by_taps(into, layer, source)
-        prefer = "taps"
-
-    work = max(layer.rows, 4) * math.prod(conv.weights_shape)
-    window = conv.window
-    geometry = [conv.weights_shape, window.strides, window.dilations, min(layer.shape[2:]) < 4]
-    emit_best(builder, layer, candidates, prefer=prefer, work=work, geometry=geometry)
-
-
-def _emit_on_padding_alone(builder: PlanBuilder, layer: Layer, source: View) -> None:
-    """oneDNN writes nothing for an empty image, so it gets the padding as an image of zeros."""
+def is_pointwise(builder: PlanBuilder, layer: Layer) -> bool:
     attrs = layer.node.attrs
-    padded = map(sum, zip(attrs["before"], source.shape[2:], attrs["after"], strict=True))
-    zeros = builder.constant(np.zeros((), "float32")).expand((*source.shape[:2], *padded))
-    conv = _Convolution(builder, layer, builder.dense(zeros, layer.order), is_padded=True)
-    conv.emit_direct(builder, 1)
+    is_padded = any((*attrs["before"], *attrs["after"]))
+    is_one_tap = {attrs["groups"], *layer.weight.shape[2:]} == {1}
+    return layer.weight.is_constant and is_one_tap and not is_padded
 
 
-class _Convolution:
-    def __init__(
-        self, builder: PlanBuilder, layer: Layer, source: View, is_padded: bool = False
-    ) -> None:
-        attrs = layer.node.attrs
-        self.layer, self.source, self.weight = layer, source, layer.node.input("weight")
-        self.groups, none = attrs["groups"], [0] * len(attrs["stride"])
-        before, after = (none, none) if is_padded else (attrs["before"], attrs["after"])
-        self.window = Window(*map(tuple, (attrs["stride"], attrs["dilation"], before, after)))
+def pointwise_pays(builder: PlanBuilder, layer: Layer) -> bool:
+    return "avx2" in builder.context.features
 
-        outputs, inputs, *taps = shape = builder.shape(self.weight)
-        grouped = (self.groups, outputs // self.groups, inputs, *taps)
-        self.weights_shape = grouped if self.groups > 1 else shape
-        self.is_pointwise = (
-            self.weight.is_constant and not any((*before, *after)) and {self.groups, *taps} == {1}
-        )
-        self.is_depthwise = inputs == 1 and outputs == self.groups > 1
 
-    def falls_to_gemm(self, builder: PlanBuilder) -> bool:
-        best = next(self._implementations(builder, "float32", 1, ()), None)
-        return best is None or not best.generates_post_ops
+def emit_pointwise(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+    source = layer.source
+    for axis, stride in enumerate(layer.node.attrs["stride"], 2):
+        source = source.slice(axis, 0, None, stride)
+    source = convert(builder, source, "float32")
+    rows = builder.reshape(source.permute(layer.order), (layer.rows, layer.depth))
+    emit_fully_connected(builder, layer, rows, own_panels(builder, layer.weight), threads)
 
-    def emit_pointwise(self, builder: PlanBuilder, threads: int) -> None:
-        source, layer = self.source, self.layer
-        for axis, stride in enumerate(self.window.strides, 2):
-            source = source.slice(axis, 0, None, stride)
-        rows = builder.reshape(source.permute(layer.order), (layer.rows, source.shape[1]))
-        rows = rows if rows.strides[1] == 1 else builder.dense(rows)
-        emit_fully_connected(builder, layer, rows, own_panels(builder, self.weight), threads)
 
-    def emit_direct(self, builder: PlanBuilder, threads: int) -> None:
-        emit_operation(builder, self.layer, self.operation(builder, threads, "float32"))
+def has_direct(builder: PlanBuilder, layer: Layer, dtype: str) -> bool:
+    if layer.source.dtype != dtype or not layer.weight.is_constant:
+        return False
+    found = implementations(builder, layer, builder.context.threads, dtype, "float32", ())
+    return first_fast(found) is not None
 
-    def operation(self, builder: PlanBuilder, threads: int, writes: str) -> Operation:
-        source, bias = builder.dense(self.source, self.layer.order), bias_of(builder, self.layer)
-        implementations = functools.partial(self._implementations, builder, writes, threads)
 
-        def operands(chosen: Implementation) -> dict[int, View]:
-            weights = self._weights(builder, chosen.layout(Arg.WEIGHTS), threads)
-            found: dict[int, View] = {Arg.SRC: source, Arg.WEIGHTS: weights}
-            return found | ({Arg.BIAS: bias} if bias else {})
+def emit_direct(builder: PlanBuilder, layer: Layer, threads: int, dtype: str = "float32") -> None:
+    def operands(chosen: Implementation) -> dict[int, View | None]:
+        zeros = builder.constant(np.zeros((), "float32")).expand(_image(layer)[0])
+        source = convert(builder, layer.source if layer.source.size else zeros, dtype)
+        return {
+            Arg.SRC: builder.dense(source, layer.order),
+            Arg.WEIGHTS: _weights(builder, layer, chosen.layout(Arg.WEIGHTS), threads),
+            Arg.BIAS: layer.bias(builder),
+        }
 
-        name = "convolution" if source.dtype == "float32" else f"{source.dtype} convolution"
-        return Operation(name, implementations, operands)
+    found = functools.partial(implementations, builder, layer, threads, dtype)
+    emit_operation(builder, layer, Operation("convolution", dtype, found, operands))
 
-    def _implementations(
-        self, builder: PlanBuilder, writes: str, threads: int, post_ops: Sequence[PostOp]
-    ) -> Iterator[Implementation]:
-        library, layer, source = library_of(builder), self.layer, self.source
-        found = library.convolution(
-            library.strided(source.shape, dense_strides(source.shape, layer.order), source.dtype),
-            library.any_layout(self.weights_shape, source.dtype),
-            library.strided((layer.channels,)) if layer.node.optional_input("bias") else None,
-            library.strided(layer.shape, dense_strides(layer.shape, layer.order), writes),
-            post_ops,
-            window=self.window,
-            threads=threads,
-        )
-        if source.dtype != "float32" and source.shape[1] // self.groups % 2:
-            return filter(sixteen_bit.takes_odd_channels, found)
-        return found
 
-    def _weights(self, builder: PlanBuilder, layout: Layout, threads: int) -> View:
-        if self.weight.is_constant:
-            return packed(builder, self.weight, layout)
-        library = library_of(builder)
-        plain = builder.dense(builder.reshape(builder.view(self.weight), layout.shape))
-        out = builder.allocate("float32", (layout.nbytes // 4,))
-        reorder = library.reorder(library.strided(plain.shape), layout, threads)
-        emit_primitive(builder, reorder, {Arg.SRC: plain, Arg.DST: out}, "reorder")
-        return out
+def _image(layer: Layer) -> tuple[tuple[int, ...], Window]:
+    """oneDNN writes nothing for an empty image, so it gets the padding as an image of zeros."""
+    attrs, shape = layer.node.attrs, layer.source.shape
+    before, after = attrs["before"], attrs["after"]
+    if not layer.source.size:
+        shape = (*shape[:2], *map(sum, zip(before, shape[2:], after, strict=True)))
+        before = after = [0] * len(before)
+    return shape, Window(*map(tuple, (attrs["stride"], attrs["dilation"], before, after)))
+
+
+def implementations(
+    builder: PlanBuilder,
+    layer: Layer,
+    threads: int,
+    reads: str,
+    writes: str,
+    post_ops: Sequence[onednn.PostOp],
+) -> Iterator[Implementation]:
+    library, (image, window), groups = (
+        library_of(builder),
+        _image(layer),
+        layer.node.attrs["groups"],
+    )
+    outputs, inputs, *taps = layer.weight_shape
+    weights = (groups, outputs // groups, inputs, *taps) if groups > 1 else layer.weight_shape
+    found = library.convolution(
+        library.strided(image, dense_strides(image, layer.order), reads),
+        library.any_layout(weights, reads),
+        library.strided((layer.channels,)) if layer.node.optional_input("bias") else None,
+        library.strided(layer.shape, dense_strides(layer.shape, layer.order), writes),
+        post_ops,
+        window=window,
+        threads=threads,
+    )
+    return filter(_takes_odd_channels, found) if reads != "float32" and inputs % 2 else found
+
+
+def _takes_odd_channels(convolution: Implementation) -> bool:
+    """Whether it is known to be right in 16 bits where a group has an odd number of channels.
+
+    Those built on brgemm read channels in pairs, and multiply whatever follows the last by 0. A NaN
+    there spreads, even to another sample.
+    """
+    return any(kind in convolution.name for kind in ("jit_bf16:", "_dw:"))
+
+
+def _weights(builder: PlanBuilder, layer: Layer, layout: Layout, threads: int) -> View:
+    if layer.weight.is_constant:
+        return packed(builder, layer.weight, layout)
+    library = library_of(builder)
+    plain = builder.dense(builder.reshape(builder.view(layer.weight), layout.shape))
+    out = builder.allocate("float32", (layout.nbytes // 4,))
+    reorder = library.reorder(library.strided(plain.shape), layout, threads)
+    emit_primitive(builder, reorder, {Arg.SRC: plain, Arg.DST: out}, "reorder")
+    return out

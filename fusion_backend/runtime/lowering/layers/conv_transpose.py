@@ -18,10 +18,9 @@ from fusion_backend import native
 from fusion_backend.graph import Array, Node
 from fusion_backend.graph.build import apply, derived, placeholder
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers.conv import check_convolution
-from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
-from fusion_backend.runtime.lowering.table import lower_alone, lowers
-from fusion_backend.runtime.units import Unit
+from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
+from fusion_backend.runtime.lowering.layers.layer import Layer
+from fusion_backend.runtime.lowering.table import lower_alone
 from fusion_backend.runtime.views import ShapeError, View
 
 # A phase with so many channels fills the registers alone. On so small an image it then runs apart
@@ -57,12 +56,10 @@ class _Axis(NamedTuple):
     padding: int
 
 
-@lowers("conv_transpose", check_convolution, needs_onednn=True)
-def _conv_transpose(builder: PlanBuilder, unit: Unit) -> None:
-    node, source = unit.lead, builder.view(unit.lead.input("input"))
+def emit(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+    node, source = layer.node, layer.source
     if not source.size:
         raise ShapeError("its input is empty")
-    layer = Layer(builder, unit, [0, *range(2, len(source.shape)), 1])
     source = builder.dense(source, layer.order)
     geometry = zip(
         source.shape[2:],
@@ -77,15 +74,15 @@ def _conv_transpose(builder: PlanBuilder, unit: Unit) -> None:
         for axes in itertools.product(*(_split_axis(is_wide, *axis) for axis in geometry))
     ]
 
-    def emit(out: View) -> None:
+    def write(out: View) -> None:
         pairs = [pair for axes, result in parts for pair in _interleaving(result, axes, out)]
         if sum(window.size for _, window in pairs) < out.size:  # no tap reaches some outputs
-            bias = bias_of(builder, layer) or builder.constant(np.zeros(1, "float32"))
+            bias = layer.bias(builder) or builder.constant(np.zeros(1, "float32"))
             bias = builder.reshape(bias, (bias.size, *[1] * (len(out.shape) - 2)))
             builder.copy([(bias.expand(out.shape), out)], "bias")
         builder.copy(pairs, "interleave")
 
-    layer.write(builder, 0, lambda view: view.strides[1] == 1 or layer.channels == 1, emit)
+    Epilogue(builder, layer).write(lambda view: view.strides[1] == 1 or layer.channels == 1, write)
 
 
 def _split_axis(
@@ -183,7 +180,7 @@ def _rearranged(
     """`move(*how, node's value)`, where `move` only moves elements."""
     move, key = functools.partial(move, *how), (move, node, how)
     if node.is_constant:
-        return builder.machine.shared(key, lambda: derived(move, node, shape=shape))
+        return builder.context.cached(key, lambda: derived(move, node, shape=shape))
     source, out = builder.dense(builder.view(node)), builder.allocate(node.dtype, shape)
     places = np.ascontiguousarray(move(np.arange(source.size).reshape(source.shape)))
     start, index = source.window(shape, [0] * len(shape)), builder.constant(places)

@@ -1,39 +1,58 @@
-"""A layer with the elementwise nodes behind it, and where their results are written."""
+"""A layer at the sizes of one plan, as every kernel sees it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from fusion_backend.graph import Node
+from fusion_backend import native
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.elementwise import run_elementwise
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import View
 
-
-class Link(NamedTuple):
-    """A node that is the only reader of the value before it, and so could be a post-op."""
-
-    node: Node
-    operand: Node | None  # what else it reads, from outside the unit
-    operand_first: bool
-
-    @property
-    def scalar(self) -> float | None:
-        operand = self.operand
-        is_scalar = operand and operand.is_constant and all(size == 1 for size in operand.shape)
-        return float(operand.value.item()) if operand and is_scalar else None
+# With fewer rows, reading the weights takes longer than multiplying by them.
+_MEMORY_BOUND_ROWS = 4
+_SOFTMAX_WORK = 32  # what the softmax of one score costs, in multiply-adds
 
 
 class Layer:
     """`order` is how the result's axes lie in memory. Its last is the axis of the channels."""
 
-    def __init__(self, builder: PlanBuilder, unit: Unit, order: Sequence[int]) -> None:
-        self.unit, self.node, self.order = unit, unit.lead, tuple(order)
-        self.shape = builder.shape(unit.lead)
-        self.channels = self.shape[order[-1]]
-        self.rows = math.prod(self.shape) // self.channels
-        self.links = tuple(_links(unit))
+    def __init__(self, builder: PlanBuilder, unit: Unit) -> None:
+        self.unit, self.node = unit, unit.lead
+        self.source, self.shape = builder.view(unit.lead.inputs[0]), builder.shape(unit.lead)
+        self.weight = unit.lead.inputs[1]
+        self.weight_shape = builder.shape(self.weight)
+        self.order = tuple(self._order())
+        self.channels = self.shape[self.order[-1]]
+        self.rows = math.prod(self.shape[axis] for axis in self.order[:-1])
+
+    def _order(self) -> Sequence[int]:
+        last = len(self.shape) - 1
+        if "conv" in self.node.op:
+            return [0, *range(2, last + 1), 1]
+        if "linear" in self.node.op:
+            # Rows are taken in the order in which they lie, which need not be that of the axes.
+            return [*(axis for axis in self.source.order if axis != last), last]
+        return range(last + 1)
+
+    @property
+    def depth(self) -> int:
+        """How many products one number of the result adds up."""
+        if self.node.op in ("matmul", "attention"):
+            return self.source.shape[-1]
+        return math.prod(self.weight_shape[1:])
+
+    @property
+    def work(self) -> int:
+        """What the layer costs, in multiply-adds of float32."""
+        if self.node.op == "attention":
+            return self.rows * self.weight_shape[-2] * (self.depth + self.channels + _SOFTMAX_WORK)
+        width = (
+            self.channels if self.node.op == "conv" else max(self.channels, native.vector_lanes())
+        )
+        if self.weight.dtype == "int8":
+            return max(self.rows, _MEMORY_BOUND_ROWS // 2) * self.depth * width // 2
+        rows = self.rows if self.node.op == "matmul" else max(self.rows, _MEMORY_BOUND_ROWS)
+        return rows * self.depth * width
 
     def as_matrix(self, view: View) -> View | None:
         """A view of the result's shape as dense rows of channels, if its strides allow."""
@@ -43,58 +62,6 @@ class Layer:
     def is_dense(self, view: View) -> bool:
         return view.shape == self.shape and view.is_dense(self.order)
 
-    def dead_addend(self, builder: PlanBuilder) -> View | None:
-        """What the first post-op adds, if the result may take its place."""
-        if not self.links or self.unit.result in builder.schedule.hosts:
-            return None
-        node, operand, _ = self.links[0]
-        if node.op != "add" or operand is None or operand.is_constant:
-            return None
-        view = builder.view(operand)
-        return view if self.is_dense(view) and builder.can_overwrite(operand) else None
-
-    def write(
-        self,
-        builder: PlanBuilder,
-        taken: int,
-        can_write: Callable[[View], object],
-        emit: Callable[[View], None],
-        over: View | None = None,
-    ) -> None:
-        """Have `emit` compute the layer and `taken` links, then compute the rest and bind it.
-
-        `emit` is given `over`, or else the best destination that passes `can_write`.
-        """
-        last, *rest = self.unit.nodes[taken:]
-        out = builder.destination(self.unit.result, self.order)
-        if over:
-            first = over
-        elif out.dtype == "float32" and can_write(out):
-            first = out
-        else:
-            first = builder.allocate("float32", self.shape, self.order)
-        emit(first)
-        if rest:
-            run_elementwise(builder, rest, out, {last: first})
-        builder.bind(self.unit.result, out if rest else first)
-
-    def describe(self, kernel: str, taken: int) -> str:
-        return " + ".join([kernel, *(link.node.op for link in self.links[:taken])])
-
-
-def bias_of(builder: PlanBuilder, layer: Layer) -> View | None:
-    bias = layer.node.optional_input("bias")
-    return None if bias is None else builder.dense(builder.view(bias))
-
-
-def _links(unit: Unit) -> Iterator[Link]:
-    previous, *tail = unit.nodes
-    for node in tail:
-        others = [x for x in node.inputs if x is not previous]
-        reads = sum(reader.inputs.count(previous) for reader in tail)
-        if reads != 1 or previous not in node.inputs or len(others) > 1:
-            return
-        if any(x in tail for x in others) or any(x.dtype != "float32" for x in (node, *others)):
-            return
-        yield Link(node, others[0] if others else None, node.inputs[0] is not previous)
-        previous = node
+    def bias(self, builder: PlanBuilder) -> View | None:
+        bias = self.node.optional_input("bias")
+        return None if bias is None else builder.dense(builder.view(bias))

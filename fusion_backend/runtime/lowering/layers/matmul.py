@@ -1,12 +1,13 @@
 """Batched products of two values that are computed at run time."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from fusion_backend import native
-from fusion_backend.onednn import Arg, Implementation, PostOp
+from fusion_backend import native, onednn
+from fusion_backend.onednn import Arg, Implementation
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers.choice import Candidate, emit_best
+from fusion_backend.runtime.lowering.layers.epilogue import Epilogue, PostOp
 from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.layers.primitives import (
     Operation,
@@ -14,79 +15,70 @@ from fusion_backend.runtime.lowering.layers.primitives import (
     first_fast,
     library_of,
 )
-from fusion_backend.runtime.lowering.table import lowers
-from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import View, dense_strides
 
 # oneDNN copies both factors into blocks, which pays once every side of a product is this long.
 _LARGE = 256
 
 
-@lowers("matmul", needs_onednn=True)
-def _matmul(builder: PlanBuilder, unit: Unit) -> None:
-    rank = len(unit.lead.shape)
-    layer = Layer(builder, unit, range(rank))
-    a, b = (builder.view(node) for node in unit.lead.inputs)
-    a, b = (x.expand((1,) * (rank - len(x.shape)) + x.shape) for x in (a, b))
-    sides = *a.shape[-2:], layer.channels
-    product = _Product(layer, a, b)
-
-    candidates: dict[str, Candidate] = {"own": product.emit_own}
-    if min(sides) > 1 and first_fast(product.implementations(builder, 1, ())):
-        candidates["onednn"] = product.emit_onednn
-    prefer = "onednn" if min(sides) >= _LARGE else "own"
-    work = layer.rows * sides[1] * max(layer.channels, native.vector_lanes())
-    geometry = [sides[0].bit_length(), sides[1].bit_length(), b.strides[-1] == 1]
-    emit_best(builder, layer, candidates, prefer=prefer, work=work, geometry=geometry)
+def _factors(builder: PlanBuilder, layer: Layer) -> list[View]:
+    views = map(builder.view, layer.node.inputs)
+    return [x.expand((1,) * (len(layer.shape) - len(x.shape)) + x.shape) for x in views]
 
 
-class _Product:
-    def __init__(self, layer: Layer, a: View, b: View) -> None:
-        self.layer, self.factors = layer, (a, b)
+def emit_own(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+    a, b = (x.expand((*layer.shape[:-2], *x.shape[-2:])) for x in _factors(builder, layer))
+    epilogue = Epilogue(builder, layer)
+    scale = epilogue.take(_scale)
 
-    def emit_own(self, builder: PlanBuilder, threads: int) -> None:
-        layer, scale = self.layer, _scale_of(self.layer)
-        a, b = (x.expand((*layer.shape[:-2], *x.shape[-2:])) for x in self.factors)
-        taken = int(scale is not None)
+    def emit(out: View) -> None:
+        step = native.matmul(a, b, 1 if scale is None else scale, out, threads)
+        builder.emit(step, epilogue.describe("matmul"))
 
-        def emit(out: View) -> None:
-            step = native.matmul(a, b, 1 if scale is None else scale, out, threads)
-            builder.emit(step, layer.describe("matmul", taken))
+    epilogue.write(lambda view: True, emit)
 
-        layer.write(builder, taken, lambda view: True, emit)
 
-    def emit_onednn(self, builder: PlanBuilder, threads: int) -> None:
-        def operands(chosen: Implementation) -> dict[int, View]:
-            a, b = (builder.dense(x, _order_for_onednn(x)) for x in self.factors)
-            return {Arg.SRC: a, Arg.WEIGHTS: b}
+def _scale(post_op: PostOp) -> float | None:
+    """The factor, if the post-op only scales."""
+    if not post_op.is_float32 or (number := post_op.scalar) is None:
+        return None
+    is_quotient = post_op.node.op == "div" and not post_op.is_operand_first
+    if is_quotient and abs(math.frexp(number)[1]) < 100:
+        return 1 / number if number else None
+    return number if post_op.node.op == "mul" else None
 
-        def implementations(post_ops: Sequence[PostOp]) -> Iterator[Implementation]:
-            return self.implementations(builder, threads, post_ops)
 
-        emit_operation(builder, self.layer, Operation("matmul", implementations, operands))
+def is_large(builder: PlanBuilder, layer: Layer) -> bool:
+    return all(side >= _LARGE for side in (layer.channels, layer.depth, layer.shape[-2]))
 
-    def implementations(
-        self, builder: PlanBuilder, threads: int, post_ops: Sequence[PostOp]
-    ) -> Iterator[Implementation]:
-        library = library_of(builder)
-        a, b = (
-            library.strided(x.shape, dense_strides(x.shape, _order_for_onednn(x)))
-            for x in self.factors
-        )
-        out = library.strided(self.layer.shape)
-        return library.matmul(a, b, None, out, post_ops, threads=threads)
+
+def has_onednn(builder: PlanBuilder, layer: Layer) -> bool:
+    if min(layer.depth, *layer.shape[-2:]) <= 1:
+        return False
+    return first_fast(_implementations(builder, layer, 1, "float32", ())) is not None
+
+
+def emit_onednn(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+    def operands(chosen: Implementation) -> dict[int, View | None]:
+        a, b = (builder.dense(x, _order_for_onednn(x)) for x in _factors(builder, layer))
+        return {Arg.SRC: a, Arg.WEIGHTS: b}
+
+    found = functools.partial(_implementations, builder, layer, threads)
+    emit_operation(builder, layer, Operation("matmul", "float32", found, operands))
+
+
+def _implementations(
+    builder: PlanBuilder, layer: Layer, threads: int, writes: str, post_ops: Sequence[onednn.PostOp]
+) -> Iterator[Implementation]:
+    library = library_of(builder)
+    a, b = (
+        library.strided(x.shape, dense_strides(x.shape, _order_for_onednn(x)))
+        for x in _factors(builder, layer)
+    )
+    out = library.strided(layer.shape, dtype=writes)
+    return library.matmul(a, b, None, out, post_ops, threads=threads)
 
 
 def _order_for_onednn(view: View) -> list[int]:
     *batch, rows, columns = range(len(view.shape))
     return [*batch, columns, rows] if view.strides[rows] == 1 else [*batch, rows, columns]
-
-
-def _scale_of(layer: Layer) -> float | None:
-    """The factor, if the first link only scales."""
-    link = layer.links[0] if layer.links else None
-    if link is None or (number := link.scalar) is None:
-        return None
-    if link.node.op == "div" and not link.operand_first and abs(math.frexp(number)[1]) < 100:
-        return 1 / number if number else None
-    return number if link.node.op == "mul" else None

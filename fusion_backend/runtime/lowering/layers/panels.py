@@ -4,25 +4,25 @@ from fusion_backend import native
 from fusion_backend.graph import Array, Node
 from fusion_backend.onednn import Layout
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers.epilogue import find_epilogue
-from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
+from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
+from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.views import View
 
 
 def emit_fully_connected(
     builder: PlanBuilder, layer: Layer, source: View, panels: View, threads: int
 ) -> None:
-    bias, epilogue = bias_of(builder, layer), find_epilogue(builder, layer, layer.as_matrix)
-    addend = epilogue.addend and layer.as_matrix(epilogue.addend)
+    source = source if source.strides[1] == 1 else builder.dense(source)
+    bias, epilogue = layer.bias(builder), Epilogue(builder, layer)
+    addend, (low, high) = epilogue.take_addend(layer.as_matrix), epilogue.take_bounds()
 
     def emit(out: View) -> None:
-        matrix = layer.as_matrix(out)
+        matrix, added = layer.as_matrix(out), addend and layer.as_matrix(addend)
         assert matrix is not None
-        low, high = epilogue.bounds
-        step = native.fully_connected(source, panels, bias, addend, low, high, matrix, threads)
-        builder.emit(step, layer.describe(layer.node.op, epilogue.taken))
+        step = native.fully_connected(source, panels, bias, added, low, high, matrix, threads)
+        builder.emit(step, epilogue.describe(layer.node.op))
 
-    layer.write(builder, epilogue.taken, layer.as_matrix, emit, layer.dead_addend(builder))
+    epilogue.write(layer.as_matrix, emit)
 
 
 def panel_geometry(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
@@ -37,9 +37,7 @@ def panel_geometry(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]] | 
 
 def own_panels(builder: PlanBuilder, weight: Node) -> View:
     """A constant [N, K, 1...] in the panels that suit our kernel best, which all plans share."""
-    width = native.panel_width()
-    panels = builder.machine.shared(("panels", weight, width), lambda: _pack(weight.value, width))
-    return builder.constant(panels)
+    return builder.view(builder.context.packed(_pack, weight, width=native.panel_width()))
 
 
 def _pack(weight: Array, width: int) -> Array:

@@ -1,4 +1,4 @@
-"""A layer's links as oneDNN's post-ops, as far as those are right and fast."""
+"""A layer's post-ops as oneDNN's, as far as those are right and fast."""
 
 import functools
 import math
@@ -8,10 +8,12 @@ import numpy as np
 
 from fusion_backend import native
 from fusion_backend.graph import Node
-from fusion_backend.graph.ops import OPS
 from fusion_backend.onednn import Arg, Binary, Eltwise, Library, PostOp, Sum
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers.layer import Layer, Link
+from fusion_backend.runtime.lowering.elementwise import spelling
+from fusion_backend.runtime.lowering.layers import epilogue as epilogues
+from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
+from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.views import View
 
 # Missing on purpose: oneDNN's relu, clip, hardsigmoid and exp make a number of a NaN, its
@@ -30,7 +32,6 @@ _ELTWISE = {
     "tanh": Eltwise("tanh"),
 }
 _SLOW_ON_AVX2 = {"gelu", "gelu_tanh", "tanh"}
-_MAX_LINKS = 32  # oneDNN takes no more post-ops
 
 _MAGNITUDES = [0, 1e-30, 1e-3, 1, 5, 20, 100, 1e20, 1e37, math.inf]
 _PROBE = np.array([math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES)], np.float32)
@@ -44,29 +45,35 @@ class Bound(NamedTuple):
 
 
 def translate(
-    builder: PlanBuilder, library: Library, layer: Layer, *, as_matrix: bool, in_place: bool
-) -> list[Bound]:
-    """A post-op for each of the first links. With `as_matrix`, the primitive sees two axes."""
-    found = [Bound(Sum())] if in_place else []
-    for link in layer.links[len(found) : _MAX_LINKS]:
-        if link.operand is None:
-            bound = _unary(library, link.node)
-        else:
-            bound = _binary(builder, library, layer, link, as_matrix)
-        if bound is None:
-            break
-        found.append(bound)
-    return found
+    builder: PlanBuilder,
+    epilogue: Epilogue,
+    layer: Layer,
+    post_op: epilogues.PostOp,
+    as_matrix: bool,
+    is_first: bool,
+) -> Bound | None:
+    """With `as_matrix`, the primitive sees two axes."""
+    library, op = builder.context.library, post_op.node.op
+    assert library is not None
+    if not post_op.is_float32:
+        return None
+    if post_op.operand is None:
+        return _unary(library, post_op.node)
+    if op == "add" and is_first and epilogue.is_dead(post_op):
+        return Bound(Sum())
+    if op == "sub" and post_op.is_operand_first and post_op.scalar is not None:
+        return Bound(Eltwise("linear", -1, post_op.scalar))
+    if op not in ("add", "mul") and (post_op.is_operand_first or op not in ("sub", "div")):
+        return None
+    view = _binary_operand(builder, layer, epilogue.operand(post_op), as_matrix)
+    return view and Bound(Binary(op, library.strided(view.shape, view.strides)), (Arg.SRC_1, view))
 
 
 def _unary(library: Library, node: Node) -> Bound | None:
-    op, attrs, immediates = node.op, node.attrs, tuple[float, ...]()
-    if op == "gelu" and attrs["approximate"] == "tanh":
-        op = "gelu_tanh"
-    if op in ("leaky_relu", "elu"):
-        immediates = tuple(float(attrs[name]) for name in OPS[op].attrs)
-        if any(scale != 1 for scale in immediates[1:]):
-            return None
+    if node.op not in ("leaky_relu", "elu", *_ELTWISE):
+        return None
+    op, immediates = spelling(node)
+    if op in ("leaky_relu", "elu") and all(scale == 1 for scale in immediates[1:]):
         eltwise = Eltwise("relu" if op == "leaky_relu" else "elu", immediates[0])
     elif op in _ELTWISE and not (op in _SLOW_ON_AVX2 and native.isa() == "avx2"):
         eltwise = _ELTWISE[op]
@@ -75,16 +82,7 @@ def _unary(library: Library, node: Node) -> Bound | None:
     return Bound(eltwise) if agrees_with_ours(library, eltwise, op, immediates) else None
 
 
-def _binary(
-    builder: PlanBuilder, library: Library, layer: Layer, link: Link, as_matrix: bool
-) -> Bound | None:
-    op = link.node.op
-    if op == "sub" and link.operand_first and link.scalar is not None:
-        return Bound(Eltwise("linear", -1, link.scalar))
-    if op not in ("add", "mul") and (link.operand_first or op not in ("sub", "div")):
-        return None
-    assert link.operand is not None
-    view = builder.view(link.operand).expand(layer.shape)
+def _binary_operand(builder: PlanBuilder, layer: Layer, view: View, as_matrix: bool) -> View | None:
     varying = [axis for axis, step in enumerate(view.strides) if step and view.shape[axis] > 1]
     shape = [size if axis in varying else 1 for axis, size in enumerate(view.shape)]
     # Any other kind of broadcast falls to a reference kernel.
@@ -94,9 +92,9 @@ def _binary(
     if not view.is_dense(layer.order):
         return None
     view = builder.dense(view, layer.order)
-    if as_matrix:
-        view = builder.reshape(view.permute(layer.order), _as_matrix(view, layer))
-    return Bound(Binary(op, library.strided(view.shape, view.strides)), (Arg.SRC_1, view))
+    return (
+        builder.reshape(view.permute(layer.order), _as_matrix(view, layer)) if as_matrix else view
+    )
 
 
 def _as_matrix(view: View, layer: Layer) -> tuple[int, int]:
@@ -124,7 +122,7 @@ def agrees_with_ours(
     product.create().execute({Arg.SRC: rows, Arg.WEIGHTS: weight, Arg.DST: theirs})
 
     source, out = (View(slot, 0, "float32", _PROBE.shape, (1,)) for slot in (0, 1))
-    program = native.Program(["float32"], [(op, "float32", (0,), immediates)])
-    step = native.elementwise(program, [source], out, 1)
+    formula = native.Formula(["float32"], [(op, "float32", (0,), immediates)])
+    step = native.elementwise(formula, [source], out, 1)
     native.Plan([step], [], [], {0: _PROBE, 1: ours}, {}, native.Arenas()).run([], False)
     return np.allclose(theirs[:, 0], ours, rtol=1e-5, atol=1e-6, equal_nan=True)

@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from fusion_backend import native
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Array, Node, dtypes
-from fusion_backend.onednn import Arg, Implementation, Layout, Library, PostOp, post_op_arg
+from fusion_backend.onednn import Arg, Implementation, Layout, Library, PostOp, Sum, post_op_arg
 from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.layers import epilogue as epilogues
+from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
 from fusion_backend.runtime.lowering.layers.layer import Layer
-from fusion_backend.runtime.lowering.layers.post_ops import translate
+from fusion_backend.runtime.lowering.layers.post_ops import Bound, translate
 from fusion_backend.runtime.views import View
+
+_MAX_POST_OPS = 32  # oneDNN takes no more
 
 
 def library_of(builder: PlanBuilder) -> Library:
-    assert builder.machine.library is not None, "the rule is registered as one that needs oneDNN"
-    return builder.machine.library
+    assert builder.context.library is not None, "the rule is registered as one that needs oneDNN"
+    return builder.context.library
 
 
 def first_fast(implementations: Iterator[Implementation]) -> Implementation | None:
@@ -24,13 +28,17 @@ def first_fast(implementations: Iterator[Implementation]) -> Implementation | No
 
 def packed(builder: PlanBuilder, weight: Node, layout: Layout) -> View:
     """A constant in `layout`, which all plans share."""
+    settings = {
+        "layout": layout,
+        "library": library_of(builder),
+        "threads": builder.context.threads,
+    }
+    return builder.view(builder.context.packed(_pack, weight, **settings))
 
-    def pack() -> Array:
-        value = weight.value.reshape(layout.shape)
-        return library_of(builder).pack(value, layout, builder.machine.threads)
 
-    array = builder.machine.shared(("packed", weight, layout), pack)
-    return builder.constant(array.view(dtypes.storage(layout.dtype)), layout.dtype)
+def _pack(weight: Array, layout: Layout, library: Library, threads: int) -> Array:
+    packed = library.pack(weight.reshape(layout.shape), layout, threads)
+    return packed.view(dtypes.numbers(layout.dtype))
 
 
 def emit_primitive(
@@ -55,48 +63,51 @@ class Operation:
     """A layer as oneDNN sees it, with a destination that is dense in the layer's order."""
 
     name: str
-    implementations: Callable[[Sequence[PostOp]], Iterator[Implementation]]
-    # The source, the weights and the bias, in the layouts that an implementation wants.
-    operands: Callable[[Implementation], dict[int, View]]
+    dtype: str  # of its source and its weights
+    # For the dtype that it writes, and for its post-ops.
+    implementations: Callable[[str, Sequence[PostOp]], Iterator[Implementation]]
+    # The source, the weights and any bias, in the layouts that an implementation wants.
+    operands: Callable[[Implementation], Mapping[int, View | None]]
     as_matrix: bool = False
-    # The same, but writing the unit's result, which is the last link's rounded to 16 bits.
-    rounding: Callable[[Sequence[PostOp]], Iterator[Implementation]] | None = None
 
 
 def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> None:
     """With all the post-ops that leave oneDNN's best implementation in place."""
-    plain = first_fast(operation.implementations(())) or next(operation.implementations(()), None)
-    if plain is None:
+    find = operation.implementations
+    if not (chosen := first_fast(find("float32", ())) or next(find("float32", ()), None)):
         where = layer.node.module_path or layer.node.name
         raise FusionError(f"{where}: oneDNN has no {operation.name} of shape {list(layer.shape)}")
-    chosen, over, bound = plain, layer.dead_addend(builder), []
-    if plain.generates_post_ops:
-        bound = translate(
-            builder, library_of(builder), layer, as_matrix=operation.as_matrix, in_place=bool(over)
-        )
-    while bound:
-        fused = first_fast(operation.implementations([x.post_op for x in bound]))
-        if fused and fused.name == plain.name:
-            chosen = fused
-            break
-        bound.pop()
+    epilogue, bound = Epilogue(builder, layer), list[Bound]()
 
-    rounds = None
-    if operation.rounding and len(bound) == len(layer.links) and not over:
-        rounds = first_fast(operation.rounding([x.post_op for x in bound]))
-        chosen = rounds or chosen
+    def fused(post_op: epilogues.PostOp) -> Implementation | None:
+        is_first = not bound
+        new = translate(builder, epilogue, layer, post_op, operation.as_matrix, is_first)
+        found = new and first_fast(find("float32", [x.post_op for x in (*bound, new)]))
+        if not (new and found and chosen and found.name == chosen.name):
+            return None
+        bound.append(new)
+        return found
 
-    operands = operation.operands(chosen)
+    def rounding(post_op: epilogues.PostOp) -> Implementation | None:
+        """A 16-bit primitive can write its own dtype."""
+        node, post_ops = post_op.node, [x.post_op for x in bound]
+        is_last = node is layer.unit.result and node.op == "cast" and Sum() not in post_ops
+        is_own = node.dtype == operation.dtype != "float32"
+        return first_fast(find(node.dtype, post_ops)) if is_last and is_own else None
+
+    while (
+        chosen.generates_post_ops and len(bound) < _MAX_POST_OPS and (new := epilogue.take(fused))
+    ):
+        chosen = new
+    name = operation.name if operation.dtype == "float32" else f"{operation.dtype} {operation.name}"
+    detail, chosen = epilogue.describe(name), epilogue.take(rounding) or chosen
+
+    operands = {arg: view for arg, view in operation.operands(chosen).items() if view}
     for index, (_, argument) in enumerate(bound):
         if argument:
             operands[post_op_arg(index, argument[0])] = argument[1]
 
     def emit(out: View) -> None:
-        detail = layer.describe(operation.name, len(bound))
         emit_primitive(builder, chosen, {**operands, Arg.DST: out}, detail)
 
-    if rounds:
-        emit(out := builder.allocate(layer.unit.result.dtype, layer.shape, layer.order))
-        builder.bind(layer.unit.result, out)
-    else:
-        layer.write(builder, len(bound), layer.is_dense, emit, over if bound else None)
+    epilogue.write(layer.is_dense, emit, may_overwrite=bound[:1] == [Bound(Sum())])

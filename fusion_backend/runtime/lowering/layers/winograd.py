@@ -7,8 +7,9 @@ import numpy as np
 from fusion_backend import native
 from fusion_backend.graph import Array
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers.epilogue import find_epilogue
-from fusion_backend.runtime.lowering.layers.layer import Layer, bias_of
+from fusion_backend.runtime.lowering.elementwise import convert
+from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
+from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.views import View, dense_strides
 
 _POINTS, _TILE = 36, 4
@@ -20,9 +21,9 @@ _MIN_TILES = 8
 _MAX_WEIGHT = 1e30
 
 
-def applies(builder: PlanBuilder, layer: Layer) -> bool:
+def accepts(builder: PlanBuilder, layer: Layer) -> bool:
     weight, attrs = layer.node.input("weight"), layer.node.attrs
-    if builder.machine.options.safe_accumulation:
+    if builder.context.options.safe_accumulation or not layer.source.size:
         return False
     if not (weight.is_constant and weight.shape[2:] == (3, 3)):
         return False
@@ -30,10 +31,12 @@ def applies(builder: PlanBuilder, layer: Layer) -> bool:
         return False
     if min(builder.shape(weight)[:2]) < _MIN_CHANNELS // 2:
         return False
-    return builder.machine.shared(("bounded", weight), lambda: _is_bounded(weight.value))
+    return builder.context.cached(("bounded", weight), lambda: _is_bounded(weight.value))
 
 
 def pays(builder: PlanBuilder, layer: Layer) -> bool:
+    if layer.weight.shape[2:] != (3, 3):
+        return False
     batch, _, height, width = layer.shape
     tiles = batch * math.ceil(height / _TILE) * math.ceil(width / _TILE)
     # A thin image fills too little of its tiles.
@@ -42,23 +45,21 @@ def pays(builder: PlanBuilder, layer: Layer) -> bool:
     return min(builder.shape(layer.node.input("weight"))[:2]) >= _MIN_CHANNELS
 
 
-def emit_winograd(builder: PlanBuilder, layer: Layer, source: View, threads: int) -> None:
-    node, machine = layer.node.input("weight"), builder.machine
-    weight, bias = builder.view(node), bias_of(builder, layer)
-    filters = machine.shared(
-        ("winograd", node, native.panel_width()),
-        lambda: _transform(machine.shared(node, lambda: node.value), machine.threads),
-    )
+def emit(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+    context, source = builder.context, convert(builder, layer.source, "float32")
+    weight, bias = builder.view(layer.weight), layer.bias(builder)
+    held = context.packed(np.asarray, layer.weight)
+    filters = context.packed(_transform, held, width=native.panel_width(), threads=context.threads)
     source = source if _has_dense_channels(source) else builder.dense(source, layer.order)
-    operands = source, weight, builder.constant(filters), bias
-    epilogue = find_epilogue(builder, layer, _has_dense_channels)
-    (low, high), (top, left) = epilogue.bounds, builder.attrs(layer.node)["before"]
+    operands, epilogue = (source, weight, builder.view(filters), bias), Epilogue(builder, layer)
+    addend, (low, high) = epilogue.take_addend(_has_dense_channels), epilogue.take_bounds()
+    top, left = layer.node.attrs["before"]
 
-    def emit(out: View) -> None:
-        step = native.winograd(*operands, epilogue.addend, low, high, top, left, out, threads)
-        builder.emit(step, layer.describe("conv", epilogue.taken))
+    def write(out: View) -> None:
+        step = native.winograd(*operands, addend, low, high, top, left, out, threads)
+        builder.emit(step, epilogue.describe("conv"))
 
-    layer.write(builder, epilogue.taken, _has_dense_channels, emit, layer.dead_addend(builder))
+    epilogue.write(_has_dense_channels, write)
 
 
 def _has_dense_channels(view: View) -> bool:
@@ -69,7 +70,7 @@ def _is_bounded(weight: Array) -> bool:
     return bool(np.min(weight) > -_MAX_WEIGHT and np.max(weight) < _MAX_WEIGHT)
 
 
-def _transform(weight: Array, threads: int) -> Array:
+def _transform(weight: Array, width: int, threads: int) -> Array:
     width = native.panel_width()
     shape = _POINTS, math.ceil(weight.shape[0] / width), weight.shape[1], width
     arrays = weight, native.allocate(4 * math.prod(shape)).view("float32").reshape(shape)

@@ -1,8 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from fusion_backend.runtime.lowering.layers import conv, linear, matmul
-from fusion_backend.runtime.lowering.layers.choice import emit_best
+from fusion_backend.runtime.lowering.layers.kernels import KERNELS
 from tests.helpers import LIBRARY
 
 
@@ -17,12 +18,9 @@ def prefer(monkeypatch):
     """Overrules the rules, which differ from CPU to CPU."""
 
     def overrule(name):
-        def emit(*args, prefer, **kwargs):
-            emit_best(*args, prefer=name, **kwargs)
-
-        # Where the rule prefers our kernel, oneDNN's is not even a candidate.
-        monkeypatch.setattr(linear, "prefers_own_kernel", lambda *sizes: name == "own")
-        for module in (conv, linear, matmul):
-            monkeypatch.setattr(module, "emit_best", emit)
+        for op, kernels in KERNELS.items():
+            wanted = (name, "direct")
+            ruled = [replace(x, pays=lambda *_, wins=x.name in wanted: wins) for x in kernels]
+            monkeypatch.setitem(KERNELS, op, ruled)
 
     return overrule

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fusion_backend as fb
-from fusion_backend.runtime import machine
+from fusion_backend.runtime import context
 from tests.helpers import Lambda, randomise
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ def with_post_ops(x, addend, layer):
 @pytest.mark.parametrize("kind", LAYERS)
 def test_layer(monkeypatch, prefer, kind):
     prefer("inner_product" if "linear" in kind or "row" in kind else "onednn")
-    monkeypatch.setattr(machine, "thread_count", lambda wanted: wanted)  # more than there are cores
+    monkeypatch.setattr(context, "thread_count", lambda wanted: wanted)  # more than there are cores
     make, shape = LAYERS[kind]
     layer, x = randomise(make()).requires_grad_(False), torch.randn(shape)
     inputs, model = (x, torch.randn_like(layer(x))), Lambda(with_post_ops, layer)

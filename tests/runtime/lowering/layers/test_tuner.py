@@ -6,7 +6,8 @@ from torch import nn
 
 from fusion_backend.runtime import tuner
 from fusion_backend.runtime.choice_file import ChoiceFile
-from fusion_backend.runtime.machine import Machine
+from fusion_backend.runtime.context import Context
+from fusion_backend.runtime.lowering.layers import panels, primitives, winograd
 from tests.runtime.lowering.layers.support import check, steps
 
 X = torch.randn(6, 16)
@@ -91,14 +92,14 @@ def test_a_terminal_gets_a_progress_bar(tuned, monkeypatch, capsys):
 
 
 def test_convolutions_keep_no_weights_of_a_loser(tmp_path, clock, monkeypatch):
-    machines = []
+    contexts = []
     monkeypatch.setattr(
-        Machine, "shared", lambda *args, f=Machine.shared: machines.append(args[0]) or f(*args)
+        Context, "cached", lambda *args, f=Context.cached: contexts.append(args[0]) or f(*args)
     )
     clock.fastest = "direct"
     model = nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 8, 1))
     check(model, torch.randn(1, 32, 14, 14), tune=True, cache_dir=tmp_path)
-    kinds = {key[0] for key in machines[-1]._shared if isinstance(key, tuple)}
+    kinds = {key[0] for key in contexts[-1]._cache if isinstance(key, tuple)}
     assert clock.measurements == 2
-    assert "packed" in kinds
-    assert not kinds & {"winograd", "panels"}
+    assert primitives._pack in kinds
+    assert not kinds & {winograd._transform, panels._pack}

@@ -1,0 +1,1 @@
+"""Comparing one computation with another: under FUSION_VERIFY, in `compare`, and at capture."""

@@ -1,0 +1,126 @@
+"""Operators that read by index."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusion_backend._util.decline import require
+from fusion_backend.graph import Node, Size
+from fusion_backend.graph.build import apply, cast, expand, permute, reshape
+from fusion_backend.importers.torch.aten.table import (
+    Type,
+    axis_of,
+    combine,
+    converts,
+    count_to,
+    operand,
+    take,
+)
+
+
+@converts("embedding")
+def _embedding(out: Type, weight: Node, ids: Node, *_: Any) -> Node:
+    return out.emit("embedding", weight, ids)  # the other arguments concern gradients alone
+
+
+@converts("embedding_bag embedding_bag.padding_idx")
+def _embedding_bag(
+    outs: Sequence[Type],
+    weight: Node,
+    ids: Node,
+    offsets: Node,
+    scale_gradient: bool,
+    mode: int,
+    sparse: bool,
+    scales: Node | None,
+    include_last_offset: bool,
+    skip: int | None = None,
+) -> list[Node | None]:
+    out, rest = outs[0], [None] * (len(outs) - 1)
+    require(len(ids.shape) == 1, "its ids are not flat")
+    attrs = {
+        "mode": ("sum", "mean", "max")[mode],
+        "skip": skip % weight.shape[0] if skip else skip,
+    }
+    # Torch passes rows of equal length as flat ids and evenly spaced offsets.
+    starts = offsets.inputs[0] if offsets.op == "cast" else offsets
+    if starts.op == "arange" and ids.op == "reshape" and not include_last_offset:
+        shape = (starts.shape[0], starts.attrs["step"])
+        if starts.attrs["start"] == 0 and ids.inputs[0].shape == shape:
+            scales = scales and reshape(scales, shape)
+            return [out.emit("embedding_bag", weight, ids.inputs[0], scales, **attrs), *rest]
+
+    attrs["closed"] = include_last_offset
+    return [out.emit("ragged_embedding_bag", weight, ids, offsets, scales, **attrs), *rest]
+
+
+@converts("_embedding_bag _embedding_bag_forward_only")
+def _decomposed_bag(outs: Sequence[Type], *args: Any) -> list[Node | None]:
+    """Here a padding id of -1 is not the last row, but none."""
+    return _embedding_bag(outs, *(args[:-1] if args[-1] == -1 else args))
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def _index(out: Type, x: Node, indices: Sequence[Node | None]) -> Node:
+    by_axis = {axis: index for axis, index in enumerate(indices) if index is not None}
+    require(all(i.dtype in ("int32", "int64") for i in by_axis.values()), "it indexes by a mask")
+    return out.emit("index", x, *by_axis.values(), axes=tuple(by_axis), wrap=True)
+
+
+@converts("index_select")
+def _index_select(out: Type, x: Node, dim: int, index: Node) -> Node:
+    index = reshape(index, index.shape or (1,))
+    return out.emit("index", x, index, axes=(axis_of(x, dim),), wrap=False)
+
+
+@converts("gather")
+def _gather(out: Type, x: Node, dim: int, index: Node, **_: Any) -> Node:
+    require(len(index.shape) == len(x.shape), "its index has another rank")
+    return out.emit("gather", x, index, axis=axis_of(x, dim))
+
+
+@converts("take_along_dim")
+def _take_along(out: Type, x: Node, index: Node, dim: int | None) -> Node:
+    require(dim is not None, "it indexes the flattened tensor")
+    axis = axis_of(x, dim or 0)
+    x = expand(x, (*out.shape[:axis], x.shape[axis], *out.shape[axis + 1 :]))
+    from_end = combine("add", index, x.shape[axis])
+    index = apply("where", combine("lt", index, 0), from_end, index)
+    return out.emit("gather", x, expand(index, out.shape), axis=axis)
+
+
+@converts("flip")
+def _flip(out: Type, x: Node, dims: Sequence[int]) -> Node:
+    for axis in (axis_of(x, dim) for dim in dims):
+        x = take(x, axis, count_to(x.shape[axis], start=-1, step=-1), wrap=True)
+    return x
+
+
+@converts("diagonal")
+def _diagonal(out: Type, x: Node, offset: int, first: int, second: int) -> Node:
+    axes = [axis_of(x, first), axis_of(x, second)]
+    x = permute(x, [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes])
+    rows, columns = (count_to(out.shape[-1], start=max(n, 0)) for n in (-offset, offset))
+    return out.emit(
+        "index", x, rows, columns, axes=(len(x.shape) - 2, len(x.shape) - 1), wrap=False
+    )
+
+
+@converts("one_hot")
+def _one_hot(out: Type, ids: Node, _: Size) -> Node:
+    classes = count_to(out.shape[-1])
+    checked = take(classes, 0, ids)  # torch raises for an id that is no class
+    return cast(apply("eq", reshape(checked, (*ids.shape, 1)), classes), out.dtype)
+
+
+@converts("index_put")
+def _index_put(out: Type, x: Node, indices: Sequence[Node | None], value: Node, adds: bool) -> Node:
+    """x[mask] = value, for a value that is the same wherever the mask holds."""
+    (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index]
+    require(not others and mask.dtype == "bool", "it writes by index, not by one mask")
+    after = len(x.shape) - axis - len(mask.shape)
+    shape = value.shape[max(len(value.shape) - after, 0) :]
+    is_uniform = all(size == 1 for size in value.shape[: len(value.shape) - len(shape)])
+    require(is_uniform, "it writes another value at each place of its mask")
+    value = reshape(operand(value, out.dtype), shape)
+    mask = reshape(mask, (*mask.shape, *[1] * after))
+    return out.emit("where", mask, apply("add", x, value) if adds else value, x)

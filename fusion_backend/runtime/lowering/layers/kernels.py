@@ -1,0 +1,135 @@
+"""The table of the layers' kernels, and the one place where a kernel is chosen."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fusion_backend._util.decline import require
+from fusion_backend.graph import Node, dtypes
+from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.layers import (
+    attention,
+    conv,
+    conv_transpose,
+    depthwise,
+    int8,
+    linear,
+    matmul,
+    winograd,
+)
+from fusion_backend.runtime.lowering.layers.layer import Layer
+from fusion_backend.runtime.lowering.table import any_dtype, lowers
+from fusion_backend.runtime.units import Unit
+
+# Multiply-adds. Fewer take less time than waking the other threads does.
+_WORTH_THREADS = 300_000
+# Up to this factor from there, the tuner tries the other thread count too.
+_IN_DOUBT = 16
+
+_Question = Callable[[PlanBuilder, Layer], bool]
+
+
+def _always(builder: PlanBuilder, layer: Layer) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    emit: Callable[[PlanBuilder, Layer, int], None]  # the steps of the unit, on so many threads
+    accepts: _Question = _always  # whether it is right for the layer
+    pays: _Question = _always  # whether the rules prefer it to those after it
+    needs: str = ""  # features of the context, without which it is never tried
+
+    def is_usable(self, builder: PlanBuilder, layer: Layer) -> bool:
+        has_features = builder.context.features.issuperset(self.needs.split())
+        return has_features and self.accepts(builder, layer)
+
+
+def _sixteen_bit(emit: Callable[..., None], accepts: Callable[..., bool]) -> list[Kernel]:
+    """The weights are rounded already, so packing them in 16 bits loses nothing."""
+    return [
+        Kernel(x, functools.partial(emit, dtype=x), functools.partial(accepts, dtype=x), needs=x)
+        for x in sorted(dtypes.LOW_FLOATS)
+    ]
+
+
+# For each op, in the order of preference. A float32 kernel widens a source of 16 bits.
+KERNELS: dict[str, Sequence[Kernel]] = {
+    "linear": [
+        *_sixteen_bit(linear.emit_inner_product, linear.has_inner_product),
+        Kernel("own", linear.emit_own, linear.has_panels, linear.own_pays),
+        Kernel(
+            "inner_product", linear.emit_inner_product, linear.has_inner_product, needs="onednn"
+        ),
+    ],
+    "conv": [
+        *_sixteen_bit(conv.emit_direct, conv.has_direct),
+        Kernel("own", conv.emit_pointwise, conv.is_pointwise, conv.pointwise_pays),
+        Kernel("winograd", winograd.emit, winograd.accepts, winograd.pays),
+        Kernel("taps", depthwise.emit, depthwise.accepts),
+        Kernel("direct", conv.emit_direct, needs="onednn"),
+    ],
+    "conv_transpose": [Kernel("phases", conv_transpose.emit, needs="onednn")],
+    "matmul": [
+        Kernel("onednn", matmul.emit_onednn, matmul.has_onednn, matmul.is_large, needs="onednn"),
+        Kernel("own", matmul.emit_own),
+    ],
+    "attention": [Kernel("own", attention.emit)],
+    "int8_linear": [Kernel("own", int8.emit_linear)],
+    "int8_conv": [Kernel("own", int8.emit_conv)],
+}
+
+
+def _check_layer(node: Node) -> None:
+    """A layer in 16 bits is a float32 node whose source alone is stored in 16 bits."""
+    source, *parameters = node.inputs
+    may_be_low = node.op != "matmul" and source.dtype in dtypes.LOW_FLOATS
+    for value in (node, *parameters, *([] if may_be_low else [source])):
+        require(value.dtype == "float32", f"we have no {value.dtype} kernel for it")
+    require("conv" not in node.op or 0 not in node.inputs[1].shape, "its weight is empty")
+
+
+@lowers("linear conv conv_transpose matmul", _check_layer, needs_onednn=True)
+@lowers("attention", attention.check)
+@lowers("int8_linear int8_conv", any_dtype)
+def _lower(builder: PlanBuilder, unit: Unit) -> None:
+    layer = Layer(builder, unit)
+    # One thread or all, since libgomp ends the threads that a smaller team leaves out.
+    threads = builder.context.threads if layer.work >= _WORTH_THREADS else 1
+    kernel = _by_the_rules(builder, layer)
+    if builder.context.tuner:
+        kernel, threads = _by_measuring(builder, layer, kernel, threads)
+    kernel.emit(builder, layer, threads)
+
+
+def _by_the_rules(builder: PlanBuilder, layer: Layer) -> Kernel:
+    """The first that pays, or else the first at all. Asking oneDNN what it has takes time."""
+    kernels = sorted(KERNELS[layer.node.op], key=lambda kernel: not kernel.pays(builder, layer))
+    return next(kernel for kernel in kernels if kernel.is_usable(builder, layer))
+
+
+def _by_measuring(
+    builder: PlanBuilder, layer: Layer, preferred: Kernel, threads: int
+) -> tuple[Kernel, int]:
+    context = builder.context
+    assert context.tuner is not None
+    kernels = [preferred, *(x for x in KERNELS[layer.node.op] if x.is_usable(builder, layer))]
+    in_doubt = _WORTH_THREADS // _IN_DOUBT < layer.work < _WORTH_THREADS * _IN_DOUBT
+    counts = [threads, 1, context.threads] if in_doubt else [threads]
+    options = {f"{x.name} on {count}": (x, count) for x in kernels for count in counts}
+
+    def emit(option: str, into: PlanBuilder) -> None:
+        kernel, count = options[option]
+        kernel.emit(into, layer, count)
+
+    # Sizes that may be free count by their power of two, or each new one would be measured.
+    sizes = [layer.rows, layer.channels, layer.depth, min(layer.shape[2:], default=0)]
+    ops = "+".join(node.op for node in layer.unit.nodes)
+    fixed = [layer.source.dtype, layer.weight.shape, *layer.node.attrs.values()]
+    key = " ".join(map(str, [ops, *((size - 1).bit_length() for size in sizes), *fixed]))
+    return options[
+        context.tuner.choose(
+            key, [*options], lambda x: builder.rehearse(functools.partial(emit, x))
+        )
+    ]
