@@ -98,9 +98,9 @@ class Formula:
                 maximum minimum relu
     integers    and or xor not (bitwise, and logical on bool)
     not bool    floor_divide trunc_divide remainder (an integer divisor of 0 gives 0)
-    float32     div pow reciprocal sqrt rsqrt exp log log1p sin cos erf tanh floor ceil round
-                isnan sigmoid silu mish gelu gelu_tanh hardswish hardsigmoid leaky_relu(slope)
-                elu(alpha, scale, input_scale) softplus(beta, threshold)
+    float32     div pow reciprocal sqrt rsqrt exp log log1p log2 sin cos erf tanh floor ceil
+                round isnan sigmoid silu mish gelu gelu_tanh hardswish hardsigmoid
+                leaky_relu(slope) elu(alpha, scale, input_scale) softplus(beta, threshold)
                 quantize(scale, zero_point), which gives uint8 or int8
     uint8, int8 dequantize(scale, zero_point), which gives float32
 

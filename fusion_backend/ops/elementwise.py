@@ -46,6 +46,7 @@ _define(
 _define("abs neg sqrt erf")
 _define("square", precision=Precision.NOT_FLOAT16)
 _in_float32("rsqrt reciprocal exp log log1p sin cos floor ceil round")
+_in_float32("log2", since=2)
 _define("isnan", results="bool")
 _define("not", traits="bitwise")
 _define("cast", "input:any", results="any")

@@ -54,7 +54,7 @@ UNARY = {
     },
     **{
         name: (getattr(torch, name), (), 0)
-        for name in ("log1p", "sin", "cos", "erf", "tanh", "floor", "ceil", "round")
+        for name in ("log1p", "log2", "sin", "cos", "erf", "tanh", "floor", "ceil", "round")
     },
     "sigmoid": (torch.sigmoid, (), 1e-38),
     "silu": (F.silu, (), 1e-36),
@@ -75,6 +75,11 @@ def test_function_is_accurate_over_all_floats(isa, op):
     x = floats()
     actual, expected = apply(op, [x], torch.float32, immediates), function(x.double()).float()
     assert_close(actual, expected, rtol=6e-7, atol=max(atol, 5e-45))
+
+
+def test_log2_of_a_power_of_two_is_exact(isa):
+    exponents = torch.arange(-149.0, 128.0)
+    assert_equal(apply("log2", [exponents.double().exp2().float()], torch.float32), exponents)
 
 
 @pytest.mark.parametrize("op", ["neg", "sqrt", "log1p", "erf", "tanh", "sin", "gelu", "round"])

@@ -238,6 +238,7 @@ Operation find_float(Op op) {
     case Op::exp: return vectors([](Vec x) { return exp(x); });
     case Op::log: return vectors([](Vec x) { return log(x); });
     case Op::log1p: return vectors([](Vec x) { return log1p(x); });
+    case Op::log2: return vectors([](Vec x) { return log<true>(x); });
     case Op::erf: return vectors([](Vec x) { return erf(x); });
     case Op::tanh: return vectors([](Vec x) { return tanh(x); });
     case Op::sigmoid: return vectors([](Vec x) { return sigmoid(x); });

@@ -82,6 +82,8 @@ FUSION_INLINE Vec expm1_nonpositive(Vec x) {
   return scale * fraction + (scale - 1);
 }
 
+// To the base 2, a power of two gives its exponent exactly, on which bucketing by `floor` relies.
+template <bool kBaseTwo = false>
 FUSION_INLINE Vec log(Vec x) {
   const IntVec subnormal = x < std::numeric_limits<float>::min();
   const BitsVec bits = BitsVec(subnormal ? x * 0x1p23f : x);
@@ -91,7 +93,8 @@ FUSION_INLINE Vec log(Vec x) {
   const Vec s = (m - 1) / (m + 1), square = s * s;
   const Vec log_m = s * square * polynomial(square, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9) + 2 * s;
   const Vec whole = __builtin_convertvector(exponent - (subnormal & 23), Vec);
-  const Vec value = whole * detail::kLn2High + (whole * detail::kLn2Low + log_m);
+  const Vec value = kBaseTwo ? whole + log_m * 1.44269504f
+                             : whole * detail::kLn2High + (whole * detail::kLn2Low + log_m);
   return x > 0 ? (x == kInfinity ? x : value) : (x == 0 ? splat(-kInfinity) : splat(kNaN));
 }
 

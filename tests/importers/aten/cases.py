@@ -41,8 +41,8 @@ FLOATS = Group(
         **by_name(
             torch,
             """relu sigmoid tanh abs absolute neg negative square sqrt rsqrt reciprocal exp expm1
-            log log1p sin cos erf floor ceil round trunc sign isnan isinf isfinite nan_to_num
-            logical_not logit selu""",
+            log log1p log2 sin cos erf floor ceil round trunc sign isnan isinf isfinite
+            nan_to_num logical_not logit selu""",
             lambda op: lambda x, y: op(x),
         ),
         **by_name(
