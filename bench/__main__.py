@@ -40,6 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--cache", type=absolute, help="keeps exports, compiled code, tuning and logs")
     add("--onednn", type=absolute, help="another libdnnl.so.3, for this backend alone")
     add("--preload", type=absolute, help="a library that --onednn needs, such as libstdc++.so.6")
+    add("--baseline", type=absolute, help="a built checkout, to race with each engine of ours")
     add("--out", type=Path, default="build/bench.json", help="the JSON; Markdown goes beside it")
     return parser
 
@@ -52,7 +53,9 @@ def choose_lineup(options: argparse.Namespace) -> dict[str, list[str]]:
     for name in ("seconds", "rounds", "jobs"):
         if not 0 < getattr(options, name) < float("inf"):
             raise ValueError(f"--{name} must be a number above 0")
-    for path in (options.onednn, options.preload, options.data and options.data / SENTENCE_FILE):
+    sentences = options.data and options.data / SENTENCE_FILE
+    package = options.baseline and options.baseline / "fusion_backend/__init__.py"
+    for path in (options.onednn, options.preload, sentences, package):
         if path and not path.is_file():
             raise ValueError(f"there is no file {path}")
     lineup = {}
@@ -60,7 +63,9 @@ def choose_lineup(options: argparse.Namespace) -> dict[str, list[str]]:
         if rows.ROWS[name].replay and not options.data:
             print(f"{name} is left out: it needs --data", file=sys.stderr)
         else:
-            lineup[name] = options.engines or engines
+            engines = options.engines or engines
+            twins = [x.replace("fusion", "baseline") for x in engines if x in OURS]
+            lineup[name] = [*engines, *(twins if options.baseline else ())]
     if not lineup:
         raise ValueError("no row is left to race")
     return lineup
@@ -95,7 +100,14 @@ def main(arguments: list[str] | None = None) -> int:
         for mode in options.modes:
             cache = options.cache or Path(temporary, mode)
             settings = Settings(
-                mode, options.seconds, options.rounds, options.jobs, cache, options.data, ours
+                mode,
+                options.seconds,
+                options.rounds,
+                options.jobs,
+                cache,
+                options.data,
+                ours,
+                options.baseline,
             )
             for row in race(lineup, settings, results):
                 results.save(options.out)

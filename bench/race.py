@@ -35,6 +35,7 @@ class Settings:
     cache: Path
     data: Path | None
     our_environment: Mapping[str, str]
+    baseline: Path | None = None
 
     @property
     def threads(self) -> int:
@@ -74,11 +75,12 @@ class Contestant:
                 process_group=0,  # Or the shell's job control would wake it or hang it up.
             )
         self._load = (engine, workload, settings.threads, settings.callers, settings.cache)
+        self._checkout = settings.baseline if engine.startswith("baseline") else None
         self._unusable: EngineError | None = None
 
     def load(self) -> None:
         try:
-            self.ask("load", *self._load)
+            self.ask("load", *self._load, self._checkout)
         except EngineError as error:
             self._unusable = error
 

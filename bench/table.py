@@ -54,6 +54,7 @@ def latency(rows: Sequence[RowResult], engines: Sequence[str]) -> str:
     ratios = [("best peer", RIVALS.get(ours, PEERS), ours) for ours in OURS]
     ratios += [("eager", ("eager",), ours) for ours in OURS]
     ratios += [("fusion", ("fusion",), ours) for ours in RIVALS]
+    ratios += [("baseline", (x.replace("fusion", "baseline"),), x) for x in OURS]
     return grid(
         "Median time of a call",
         ["Row", *engines, *(f"{rival} / {ours}" for rival, _, ours in ratios)],

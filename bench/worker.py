@@ -44,7 +44,16 @@ def time_calls(call: Callable[..., Any], pool: list[Arguments]) -> list[float]:
 class Worker:
     """Its public methods are the requests that the race can make."""
 
-    def load(self, engine: str, workload: str, threads: int, callers: int, cache: Path) -> None:
+    def load(
+        self,
+        engine: str,
+        workload: str,
+        threads: int,
+        callers: int,
+        cache: Path,
+        checkout: Path | None,
+    ) -> None:
+        sys.path[:0] = [str(checkout), str(checkout / "patterns")] if checkout else []
         self.engine, self.threads, self.callers, self.cache = engine, threads, callers, cache
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)

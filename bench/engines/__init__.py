@@ -12,6 +12,7 @@ from bench.engines.open_vino import openvino
 from bench.engines.ours import fusion, fusion_compile
 from bench.engines.pytorch import eager, inductor, inductor_bf16, torchscript
 from bench.engines.task import NO_TELEMETRY, Runner, Task, as_tensors
+from bench.results import OURS
 
 __all__ = ["ENGINES", "NO_TELEMETRY", "USE_THE_CACHE", "Runner", "Task", "as_tensors"]
 
@@ -34,6 +35,8 @@ ENGINES: dict[str, Callable[[Task], Runner]] = {
     "openvino-int8": partial(openvino, int8=True),
     "openvino-bf16-int8": partial(openvino, precision="bf16", int8=True),
 }
+# The same engines of ours, in a process that imports another checkout.
+ENGINES |= {name.replace("fusion", "baseline"): ENGINES[name] for name in OURS}
 
 USE_THE_CACHE = ("fusion-tuned", "inductor", "onnxruntime")
 """The beginnings of the names of engines that keep files in the cache."""
