@@ -10,6 +10,12 @@ from typing import Any
 
 import torch
 
+from fusion_backend._util.torch_internals import (
+    OpOverload,
+    has_dispatch_kernel,
+    qualified_name_of,
+    schema_of,
+)
 from fusion_backend.artifact import values
 from fusion_backend.artifact.values import Json, expect, part, typed
 from fusion_backend.errors import ArtifactError
@@ -54,12 +60,12 @@ def _why_refused(name: str) -> str | None:
         operator = find_torch_op(name)
     except (AttributeError, RuntimeError):
         operator = None
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, OpOverload):
         return f"is not an operator of torch {torch.__version__}"
     # TorchScript's built-ins, such as `save`, share the namespace but are not dispatched.
-    if not torch._C._dispatch_has_kernel(operator._name):
+    if not has_dispatch_kernel(qualified_name_of(operator)):
         return "is not an operator on tensors"
-    if operator._schema.is_mutable:
+    if schema_of(operator).is_mutable:
         return "changes its arguments"
     is_private = match[1][0] == "_" and not match[1].endswith("__")
     if _UNSAFE.search(match[1]) or (is_private and not _CHECKED_PRIVATE.fullmatch(match[1])):

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
+
+from fusion_backend._util.torch_internals import tree_map, tree_map_only
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _HIDING_TRIAL, _SPREADING_TRIAL = 3, 4
@@ -31,7 +32,7 @@ def other_result(trial: int, name: str, func: Any, args: Any, kwargs: Any) -> An
     if name in _PRODUCTS and trial == _FLUSHING_TRIAL and args[0].is_floating_point():
         # Fused attention, torch's too, and bfloat16 instructions take a subnormal for 0.
         tiny = torch.finfo(torch.float32).tiny
-        args = pytree.tree_map_only(Tensor, lambda x: x.masked_fill(x.abs() < tiny, 0), args)
+        args = tree_map_only(Tensor, lambda x: x.masked_fill(x.abs() < tiny, 0), args)
         return func(*args, **kwargs)
     return None
 
@@ -70,5 +71,5 @@ class Unrounded(TorchFunctionMode):
 
         kwargs = kwargs or {}
         if not _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
-            args, kwargs = pytree.tree_map(widened, (args, kwargs))
+            args, kwargs = tree_map(widened, (args, kwargs))
         return func(*args, **kwargs)

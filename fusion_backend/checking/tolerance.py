@@ -12,9 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusion_backend._util.torch_internals import (
+    TorchDispatchMode,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from fusion_backend.checking.readings import (
     SIXTEEN_BITS,
     UNROUNDED_TRIAL,
@@ -175,9 +179,9 @@ def _distance(a: Tensor, b: Tensor) -> Tensor:
     return distance.nan_to_num(math.inf, math.inf).masked_fill((a == b) | a.isnan() & b.isnan(), 0)
 
 
-class _Noise(TorchDispatchMode):
+class _Noise(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, trial: int, precision: torch.dtype, least: float) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._generator, self._precision = torch.Generator().manual_seed(trial), precision
         self._trial, self._least = trial, least
 
@@ -189,11 +193,11 @@ class _Noise(TorchDispatchMode):
         if is_exact or func.is_view or name == "_unsafe_view":
             return func(*args, **kwargs)
         is_sum = torch.Tag.pointwise not in func.tags or name in _SUMS or "alpha" in kwargs
-        if is_sum and name not in _EXACT and not func._schema.is_mutable:
+        if is_sum and name not in _EXACT and not schema_of(func).is_mutable:
             if self._trial == _EXACT_SUM_TRIAL:  # an answer may be more exact than torch's
                 return _in_float64(func, args, kwargs)
             # The error of a sum follows its terms, which may be far larger than the sum is.
-            args = pytree.tree_map_only(Tensor, self._shaken, args)
+            args = tree_map_only(Tensor, self._shaken, args)
         result, terms = func(*args, **kwargs), None
         if self._trial == _LANDING_TRIAL and name in ("sum", "mean") and args[0].dtype in _NOISE:
             terms = func(args[0].abs(), *args[1:], **kwargs)  # they may cancel to just 0
@@ -228,7 +232,7 @@ class _Noise(TorchDispatchMode):
 
 def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:
     def converted(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
-        return pytree.tree_map_only(Tensor, lambda x: x.to(new) if x.dtype == old else x, values)
+        return tree_map_only(Tensor, lambda x: x.to(new) if x.dtype == old else x, values)
 
     if {x.dtype for x in _floats((args, kwargs))} != {torch.float32}:
         return func(*args, **kwargs)
@@ -237,4 +241,4 @@ def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _floats(result: Any) -> Iterator[Tensor]:
-    return (x for x in pytree.tree_leaves(result) if isinstance(x, Tensor) and x.dtype in _NOISE)
+    return (x for x in tree_leaves(result) if isinstance(x, Tensor) and x.dtype in _NOISE)

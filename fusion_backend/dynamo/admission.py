@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
 
 from fusion_backend._util.decline import require
+from fusion_backend._util.torch_internals import (
+    enter_inference_mode,
+    exit_inference_mode,
+    set_grad_enabled,
+    tree_leaves,
+)
 from fusion_backend.importers.torch.mutation import storages
 
 # They steer autograd alone, and so mean nothing in a graph that needs no gradient.
-AUTOGRAD_SWITCHES = (
-    torch._C._set_grad_enabled,
-    torch.autograd.grad_mode._enter_inference_mode,
-    torch.autograd.grad_mode._exit_inference_mode,
-)
+AUTOGRAD_SWITCHES = (set_grad_enabled, enter_inference_mode, exit_inference_mode)
 _RESHAPE_IN_PLACE = {
     *("as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_", "t_"),
     *("transpose_", "swapaxes_", "swapdims_", "requires_grad_", "detach_", "_set_data"),
@@ -30,7 +31,7 @@ def fake_value(node: fx.Node) -> Any:
 
 
 def fake_tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(fake_value(node)) if isinstance(x, torch.Tensor)]
+    return [x for x in tree_leaves(fake_value(node)) if isinstance(x, torch.Tensor)]
 
 
 def needs_gradients(graph: fx.Graph) -> bool:
@@ -45,7 +46,7 @@ def admit(graph: fx.Graph, example_inputs: Any) -> None:
         kind = type(value)
         require(kind in (torch.Tensor, nn.Parameter, torch.SymInt), f"it takes a {kind.__name__}")
 
-    switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    switches = graph.find_nodes(op="call_function", target=set_grad_enabled)
     require(
         not switches or switches[-1].args[0] == torch.is_grad_enabled(),
         "it leaves gradients switched on or off",

@@ -8,6 +8,12 @@ import torch
 from torch import fx, nn
 
 from fusion_backend._util.decline import require
+from fusion_backend._util.torch_internals import (
+    expression_of,
+    is_passed_as_tensor,
+    source_of,
+    version_of,
+)
 from fusion_backend.dynamo.admission import fake_value
 
 
@@ -33,13 +39,13 @@ class Inputs:
                 (self._weights if _is_weight(node, value) else self._data).append(index)
 
         self._dimensions = {
-            size.node.expr: (nodes[index], axis)
+            expression_of(size): (nodes[index], axis)
             for index in self._data
             for axis, size in enumerate(fake_value(nodes[index]).shape)
             if isinstance(size, torch.SymInt)
         }
         self._sizes = sizes
-        self._loose = [i for i in sizes if fake_value(nodes[i]).node.expr not in self._dimensions]
+        self._loose = [i for i in sizes if _expression(nodes[i]) not in self._dimensions]
         self.weight_names: list[str] = []
         for node in (nodes[index] for index in self._weights):
             name = _weight_name(node)  # which two modules of one graph may share
@@ -77,7 +83,7 @@ class Inputs:
         order = (*self._data, *self._loose, *self._weights, *self._floats)
         values = {self._nodes[i]: core.placeholder(self._nodes[i].name) for i in order}
         for node in (self._nodes[index] for index in self._sizes):
-            tensor, axis = self._dimensions.get(fake_value(node).node.expr, (node, 0))
+            tensor, axis = self._dimensions.get(_expression(node), (node, 0))
             values[node] = core.call_method("size", (values[tensor], axis))
         for node in (self._nodes[index] for index in self._floats):
             values[node] = core.call_function(_Boxed, (values[node],))
@@ -94,8 +100,12 @@ class _Boxed:
         return self._value
 
 
+def _expression(size: fx.Node) -> Any:
+    return expression_of(fake_value(size))
+
+
 def _is_float(node: fx.Node) -> bool:
-    is_boxed = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    is_boxed = "grapharg" in node.meta and is_passed_as_tensor(node.meta["grapharg"])
     is_float = is_boxed and fake_value(node).dtype == torch.float64
     return is_float and all(user.target == "item" for user in node.users)
 
@@ -114,12 +124,12 @@ def _is_statistic(node: fx.Node) -> bool:
 
 def _is_changed(node: fx.Node) -> bool:
     fake = fake_value(node)
-    return not fake.is_inference() and fake._version > 0
+    return not fake.is_inference() and version_of(fake) > 0
 
 
 def _source(node: fx.Node) -> str:
     """Such as `L['self']._modules['fc']._parameters['weight']`."""
-    source = getattr(node.meta.get("grapharg"), "source", None)
+    source = source_of(node.meta["grapharg"]) if "grapharg" in node.meta else None
     return "" if source is None else str(source.name)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from fusion_backend._util.decline import require
+from fusion_backend._util.torch_internals import expression_of, hint_of
 from fusion_backend.dynamo.admission import AUTOGRAD_SWITCHES, fake_value
 from fusion_backend.dynamo.inputs import Inputs
 from fusion_backend.importers.torch.mutation import storages
@@ -96,5 +97,6 @@ def _hint(size: Any) -> int:
     """A typical value. Comparing the symbol itself would make dynamo guard on the outcome."""
     if not isinstance(size, torch.SymInt):
         return int(size)
-    unknown = dict.fromkeys(size.node.expr.free_symbols, 1000)
-    return int(size.node.expr.xreplace(unknown) if size.node.hint is None else size.node.hint)
+    expression, hint = expression_of(size), hint_of(size)
+    unknown = dict.fromkeys(expression.free_symbols, 1000)
+    return int(expression.xreplace(unknown) if hint is None else hint)

@@ -12,6 +12,7 @@ import torch
 from fusion_backend import config
 from fusion_backend._util.decline import Decline, require
 from fusion_backend._util.locks import LockPerProcess
+from fusion_backend._util.torch_internals import version_of
 from fusion_backend.calling.arguments import Arguments, Tensor
 from fusion_backend.calling.interface import Interface
 from fusion_backend.calling.tensors import to_array
@@ -70,7 +71,7 @@ class Template:
     def _stamp(self, weights: Sequence[torch.Tensor]) -> list[Any]:
         """Something that is cheap to read, and differs once a weight has changed."""
         try:
-            versions = [x._version for x in weights]
+            versions = list(map(version_of, weights))
         except RuntimeError:
             raise Decline("its weights were made in inference mode, unlike earlier ones") from None
         contents = [to_array(weights[index]).tobytes() for index in self._statistics]

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 
 from fusion_backend import fallback
+from fusion_backend._util.torch_internals import OptimizedModule, compile_lock, original_module_of
 from fusion_backend.calling.interface import Interface
 from fusion_backend.config import Options
 from fusion_backend.errors import CaptureError
@@ -67,7 +67,8 @@ def trace_model(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> Trace:
     """Trace a module or a function, and check the trace against what it gives in eager."""
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    if isinstance(model, OptimizedModule):  # which torch.compile returns
+        model = original_module_of(model)
     if not callable(model) or isinstance(model, type):
         raise CaptureError(
             "expected a module, a function, an ExportedProgram or the path of a .pt2 file, "

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
-from torch.utils import _pytree as pytree
 
 from fusion_backend._util.decline import Decline
+from fusion_backend._util.torch_internals import tree_leaves
 from fusion_backend.calling.shapes import Limits, TensorSpec
 from fusion_backend.calling.tensors import to_array
 from fusion_backend.errors import CaptureError
@@ -192,7 +192,7 @@ class _Converter:
         return kept
 
     def _note_squeeze(self, x: Node, axes: Any = None) -> None:
-        axes = range(len(x.shape)) if axes is None else pytree.tree_leaves(axes)
+        axes = range(len(x.shape)) if axes is None else tree_leaves(axes)
         sizes = (x.shape[axis] for axis in axes if x.shape)
         self._squeezed += [size for size in sizes if isinstance(size, Dim)]
 

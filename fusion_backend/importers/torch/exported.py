@@ -10,11 +10,15 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.exported_program import _get_shape_env
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from fusion_backend._util.formats import foreign_format
+from fusion_backend._util.torch_internals import (
+    get_shape_env,
+    guard_texts_of,
+    guards_of,
+    tree_unflatten,
+)
 from fusion_backend.calling import results
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.errors import CaptureError
@@ -60,8 +64,8 @@ def trace_of_program(program: ExportedProgram) -> Trace:
 
 def _saved_guards(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> Iterator[Dim]:
     """A program that was read from a file has its guards as text alone."""
-    environment = _get_shape_env(program.graph_module)  # type: ignore[no-untyped-call]
-    if environment is None or environment.guards:
+    environment = get_shape_env(program.graph_module)
+    if environment is None or guards_of(environment):
         return
     shapes = {_words(spec.name): spec.shape for spec in inputs}
 
@@ -70,7 +74,7 @@ def _saved_guards(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> Ite
         shape = shapes[path if path in shapes else path.removeprefix("kwargs_")]
         return f"({shape[int(mention['axis'])]})"
 
-    for text in program._guards_code:
+    for text in guard_texts_of(program):
         if not _ABOUT_LAYOUT.search(text):
             try:
                 yield dims.parse(_SIZE.sub(our_size, text).replace("math.", ""))
@@ -87,7 +91,7 @@ def _example(program: ExportedProgram) -> Example:
     """Arguments of the program's structure."""
     specs = [s.arg for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
     leaves = [getattr(argument, "value", torch.empty(0)) for argument in specs]
-    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    args, kwargs = tree_unflatten(leaves, program.call_spec.in_spec)
 
     recorded = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
     names = [name for name in recorded if name not in kwargs][: len(args)]
@@ -113,5 +117,5 @@ def _result(program: ExportedProgram) -> results.Result:
         stand_ins[id(leaves[-1])] = (results.Output if is_tensor else results.Number)(
             len(stand_ins)
         )
-    structure = pytree.tree_unflatten(leaves, program.call_spec.out_spec)
+    structure = tree_unflatten(leaves, program.call_spec.out_spec)
     return results.describe(structure, lambda leaf: stand_ins.get(id(leaf)))

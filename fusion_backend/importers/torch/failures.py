@@ -5,16 +5,12 @@ import logging
 import traceback
 from collections.abc import Iterator
 
+from fusion_backend._util.torch_internals import TRACING_LOGGERS
 from fusion_backend.errors import CaptureError, FusionError
 from fusion_backend.importers.torch import frames
 
 _USE_COMPILE = 'use torch.compile(model, backend="fusion"), which splits the model there.'
 WRITE_THE_BRANCH_IN_TORCH = f"Write that branch with torch.where or torch.cond, or {_USE_COMPILE}"
-_NOISY_LOGGERS = (
-    "torch.fx.experimental.symbolic_shapes",
-    "torch.fx.experimental.recording",
-    "torch._subclasses.fake_tensor",
-)
 
 
 @contextlib.contextmanager
@@ -23,7 +19,7 @@ def explained() -> Iterator[None]:
 
     Export prints the graph so far when it sees its own errors, so this belongs inside it too.
     """
-    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
+    loggers = [logging.getLogger(name) for name in TRACING_LOGGERS]
     is_wanted = lambda record: record.levelno < logging.WARNING  # noqa: E731
     for logger in loggers:
         logger.addFilter(is_wanted)

@@ -12,19 +12,19 @@ import re
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 
+from fusion_backend._util import torch_internals
+from fusion_backend._util.torch_internals import OpOverload, suppress_guards, uninteresting_files
 from fusion_backend.importers.torch.frames import TORCH, callers
 from fusion_backend.ops.layers import pooled_size
 
 _STRIDE_HELPERS = re.compile(
     r"\w*(contiguous|strides|non_overlapping|view_helper_core)\w*|ge|__lt__|should_swap"
 )
-_OPERATOR_FILES = tuple(TORCH + part for part in ("_ops.py", "_export", "_prims", "_refs"))
+_OPERATOR_FILES = tuple(TORCH + part for part in torch_internals.OPERATOR_FILES)
 # Apart from checking their arguments, these ask only whether a view can spare them a copy.
 _RESHAPING = {"reshape", "reshape_as", "flatten", "unflatten", "ravel", "view", "im2col"}
 _INEQUALITIES = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
@@ -72,30 +72,30 @@ def _is_torchs(frame: FrameType) -> bool:
 
 
 def _operator(frame: FrameType) -> str:
-    is_call = frame.f_code.co_filename == _OPERATOR_FILES[0]
+    is_call = frame.f_code.co_filename == TORCH + torch_internals.OPERATOR_CALL_FILE
     target = frame.f_locals.get("self") if is_call else None
-    return str(target.overloadpacket.__name__) if isinstance(target, torch._ops.OpOverload) else ""
+    return str(target.overloadpacket.__name__) if isinstance(target, OpOverload) else ""
 
 
 @contextlib.contextmanager
 def without_short_cuts(errors: list[Exception]) -> Iterator[None]:
     """Meanwhile, short cuts leave no guard, and `errors` gets each question's failure."""
-    evaluate = ShapeEnv.evaluate_expr
+    evaluate = torch_internals.evaluate_expr
 
     def evaluate_expr(self: Any, question: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_ignored = hint is not None and question.free_symbols and _is_short_cut(question, hint)
         try:
-            with self.suppress_guards() if is_ignored else contextlib.nullcontext():
+            with suppress_guards(self) if is_ignored else contextlib.nullcontext():
                 return evaluate(self, question, hint, *args, **kwargs)
         except Exception as error:
             errors.append(error)
             raise
 
-    view = functools.partial(_view_of_shape, torch._refs._reshape_view_helper_core_alg)
+    view = functools.partial(_view_of_shape, torch_internals.reshape_as_view)
     with (
-        mock.patch.object(ShapeEnv, "evaluate_expr", evaluate_expr),
-        mock.patch("torch._refs._reshape_view_helper_core_alg", view),
-        mock.patch("torch._meta_registrations.pooling_output_shape_pad_lr", _pooled_size),
+        torch_internals.patch("evaluate_expr", evaluate_expr),
+        torch_internals.patch("reshape_as_view", view),
+        torch_internals.patch("pooled_size", _pooled_size),
     ):
         yield
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusion_backend._util.torch_internals import DropoutBase, NormBase, submodules_of
 from fusion_backend.calling.interface import Attributes
 from fusion_backend.errors import CaptureError
 from fusion_backend.fallback.stand_in import StandIn
@@ -29,7 +30,7 @@ def find_module(model: Any) -> nn.Module:
     if len(found) == 1:
         return found.popitem()[1]
     holder = nn.Module().eval()
-    holder._modules.update(found)
+    submodules_of(holder).update(found)
     return holder
 
 
@@ -67,7 +68,7 @@ def require_unfused(model: nn.Module) -> None:
 
 def require_unquantized(model: nn.Module) -> None:
     for path, module in model.named_modules():
-        weights = [*module._parameters.values(), *module._buffers.values()]
+        weights = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         kinds = [type(module).__module__, *(type(x).__module__ for x in weights)]
         is_stand_in = kinds[0].endswith("functional_modules")  # such as FloatFunctional
         if not is_stand_in and any(map(_QUANTIZED.match, kinds)):
@@ -78,11 +79,11 @@ def require_unquantized(model: nn.Module) -> None:
 
 
 def _acts_on_training(module: nn.Module) -> bool:
-    if isinstance(module, nn.modules.dropout._DropoutNd):
-        return module.p > 0
+    if isinstance(module, DropoutBase):
+        return bool(module.p > 0)
     if isinstance(module, nn.RNNBase):
         return module.dropout > 0 and module.num_layers > 1
-    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+    return isinstance(module, NormBase) and module.track_running_stats
 
 
 def parameters(model: Any) -> inspect.Signature:

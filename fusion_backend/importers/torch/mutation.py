@@ -13,16 +13,23 @@ from typing import Any, cast
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.traceback import annotate
+
+from fusion_backend._util.torch_internals import (
+    OpOverload,
+    address_of,
+    annotate,
+    autocast_block,
+    grad_mode_block,
+    schema_of,
+)
 
 RENORM = torch.ops.aten.embedding_renorm_.default
-_AUTOCAST_BLOCK = torch.ops.higher_order.wrap_with_autocast
-_MODE_BLOCKS = (torch.ops.higher_order.wrap_with_set_grad_enabled, _AUTOCAST_BLOCK)
+_MODE_BLOCKS = (grad_mode_block, autocast_block)
 _AUTOCAST_OFF = "fusion_backend.autocast_off"
 
 
 def mutates(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+    return isinstance(target, OpOverload) and schema_of(target).is_mutable
 
 
 def functional_twin(target: Any) -> Any:
@@ -32,13 +39,13 @@ def functional_twin(target: Any) -> Any:
     packet = getattr(getattr(torch.ops, target.namespace), twin, None) if twin != name else None
     found = getattr(packet, overload, None)
     # One that returns nothing, such as `_foreach_add_`, is seen through its arguments alone.
-    if found is None or not target._schema.returns or _parameters(found) != _parameters(target):
+    if found is None or not schema_of(target).returns or _parameters(found) != _parameters(target):
         return None
     return found
 
 
 def _parameters(target: Any) -> list[str]:
-    return [argument.name for argument in target._schema.arguments]
+    return [argument.name for argument in schema_of(target).arguments]
 
 
 def functionalised(program: ExportedProgram) -> ExportedProgram:
@@ -63,7 +70,7 @@ def _annotating_autocast_off(root: fx.GraphModule) -> Iterator[None]:
     """
     blocks = set()
     for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
-        for node in module.graph.find_nodes(op="call_function", target=_AUTOCAST_BLOCK):
+        for node in module.graph.find_nodes(op="call_function", target=autocast_block):
             device, _dtype, is_enabled, _caches, block, *_ = node.args
             if device == "cpu" and not is_enabled:
                 blocks.add(module.get_submodule(block.target))
@@ -104,8 +111,8 @@ def _needs_functionalising(graph: fx.Graph) -> bool:
 def _aliased_input(node: fx.Node) -> fx.Node | None:
     if node.op != "call_function" or not node.all_input_nodes:
         return None
-    schema = getattr(node.target, "_schema", None)
-    declared = schema is not None and any(result.alias_info for result in schema.returns)
+    results = schema_of(node.target).returns if isinstance(node.target, OpOverload) else ()
+    declared = any(result.alias_info for result in results)
     if declared or node.target is operator.getitem or "dropout" in str(node.target):
         return node.all_input_nodes[0]
     own = storages(node.meta.get("val"))
@@ -117,7 +124,7 @@ def storages(value: Any) -> set[int]:
     if isinstance(value, list | tuple):
         return set().union(*map(storages, value))
     try:
-        return {value.untyped_storage()._cdata}
+        return {address_of(value.untyped_storage())}
     except (AttributeError, NotImplementedError):  # no tensor, or one such as `vmap` makes
         return set()
 

@@ -8,10 +8,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
-from torch.utils import _pytree as pytree
 
 from fusion_backend._util.decline import require
+from fusion_backend._util.torch_internals import (
+    HigherOrderOperator,
+    OperatorBase,
+    OpOverload,
+    guard_or_false,
+    schema_of,
+    statically_known_true,
+    tree_leaves,
+)
 from fusion_backend.errors import CaptureError
 from fusion_backend.fallback.interpreter import AS_STRIDED, Input, Operator, Routine
 from fusion_backend.graph import Node, dtypes
@@ -49,9 +56,9 @@ class Call:
     @property
     def has_effect(self) -> bool:
         """Whether it matters though nothing reads it, as a check or a random draw does."""
-        if not isinstance(target := self.target, torch._ops.OpOverload):
+        if not isinstance(target := self.target, OpOverload):
             return False
-        return not target._schema.returns or torch.Tag.nondeterministic_seeded in target.tags
+        return not schema_of(target).returns or torch.Tag.nondeterministic_seeded in target.tags
 
 
 def nodes_in(value: Any) -> list[Node]:
@@ -91,9 +98,7 @@ def _require_plain_call(call: Call, types: Sequence[Type], sizes: Sizes) -> None
     for result in types[:1] if "bag" in name else types:  # a bag's other results are for autograd
         require(sizes.from_data(result.shape) <= known, "its shape depends on data")
 
-    values = pytree.tree_leaves(
-        [x.meta.get("val") for x in (call.origin, *call.origin.all_input_nodes)]
-    )
+    values = tree_leaves([x.meta.get("val") for x in (call.origin, *call.origin.all_input_nodes)])
     layouts = {x.layout for x in values if isinstance(x, torch.Tensor)}
     require(layouts <= {torch.strided}, "it works on a sparse tensor")
 
@@ -104,7 +109,7 @@ def _require_plain_call(call: Call, types: Sequence[Type], sizes: Sizes) -> None
 
 def _by_schema(call: Call) -> tuple[list[Any], dict[str, Any]]:
     positional, keywords = list(call.args), {}
-    for parameter in call.target._schema.arguments[len(call.args) :]:
+    for parameter in schema_of(call.target).arguments[len(call.args) :]:
         value = call.kwargs.get(parameter.name, parameter.default_value)
         if parameter.kwarg_only:
             keywords[parameter.name] = value
@@ -142,7 +147,7 @@ def _template(value: Any, places: Mapping[Any, Any]) -> Any:
         raise CaptureError("the model draws from a generator of its own: use torch's default one")
     if isinstance(value, fx.GraphModule):
         return _routine(value)
-    return Operator(_name_of(value)) if isinstance(value, torch._ops.OperatorBase) else value
+    return Operator(_name_of(value)) if isinstance(value, OperatorBase) else value
 
 
 def _routine(module: fx.GraphModule) -> Routine:
@@ -177,9 +182,9 @@ def _require_known_memory(call: Call) -> None:
 
 
 def _name_of(target: Any) -> str:
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         namespace = "aten" if target.namespace == STAND_INS else target.namespace
         return f"{namespace}.{target.__name__}"
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.__name__}"
     return f"{target.__module__.lstrip('_')}.{target.__name__}"

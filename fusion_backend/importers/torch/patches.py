@@ -13,6 +13,8 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fusion_backend._util.torch_internals import buffers_of, data_property, schema_of
+
 STAND_INS = "fusion_backend"  # the namespace of operators that stand for ATen's of the same name
 
 
@@ -28,7 +30,7 @@ class Respelling(TorchFunctionMode):
 def _spellings() -> dict[Any, Callable[..., Any]]:
     recurrent = ("lstm", "gru", "rnn_tanh", "rnn_relu")
     return {
-        vars(torch._C.TensorBase)["data"].__set__: _set_data,
+        data_property.__set__: _set_data,
         functional.dropout: _dropout,
         functional.max_pool1d: _max_pool1d,
         torch.max_pool1d: _max_pool1d,
@@ -54,7 +56,7 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Any:
 
 def _whole_recurrent_layer(name: str) -> Callable[..., Any]:
     """To learn such a layer's shapes export unrolls it, which fixes the length."""
-    schema = str(getattr(torch.ops.aten, name).input._schema)
+    schema = str(schema_of(getattr(torch.ops.aten, name).input))
     torch.library.define(f"{STAND_INS}::{name}.input", schema[schema.index("(") :])
     torch.library.register_fake(f"{STAND_INS}::{name}.input", _recurrent_shapes)
     stand_in = getattr(getattr(torch.ops, STAND_INS), name).input
@@ -79,7 +81,8 @@ def assignments_in_place(model: nn.Module) -> Iterator[list[Any]]:
 
     The list is for the model's outputs, as one of them may be a buffer as it was.
     """
-    before = [(m._buffers, name, x) for m in model.modules() for name, x in m._buffers.items()]
+    tables = map(buffers_of, model.modules())
+    before = [(buffers, name, x) for buffers in tables for name, x in buffers.items()]
     outputs: list[Any] = []
     yield outputs
     assigned = [

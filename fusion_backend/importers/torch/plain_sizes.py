@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from fusion_backend._util.torch_internals import hint_of, python_type_of
 from fusion_backend.errors import CaptureError
 from fusion_backend.importers.torch import frames
 from fusion_backend.importers.torch.sizes import SYMBOLIC
@@ -83,7 +84,7 @@ def _len(value: Any) -> Any:
 def _isinstance(value: Any, kinds: Any) -> bool:
     if isinstance(value, kinds):
         return True
-    return isinstance(value, SYMBOLIC) and issubclass(value.node.pytype, kinds)
+    return isinstance(value, SYMBOLIC) and issubclass(python_type_of(value), kinds)
 
 
 def _text_methods(kind: type, scopes: Scopes) -> dict[str, Any]:
@@ -95,8 +96,8 @@ def _text_methods(kind: type, scopes: Scopes) -> dict[str, Any]:
         if id(frame.f_globals) not in scopes:
             return str(symbolic_text(size))
         if not _writes_message(frame):
-            return format(size.node.pytype(size), form)
-        return str(symbolic_text(size)) if size.node.hint is None else format(size.node.hint, form)
+            return format(python_type_of(size)(size), form)
+        return str(symbolic_text(size)) if hint_of(size) is None else format(hint_of(size), form)
 
     return {"__repr__": as_text, "__format__": as_text}
 

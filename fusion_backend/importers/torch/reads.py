@@ -10,13 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
+from fusion_backend._util import torch_internals
 from fusion_backend.importers.torch import frames
 
 _READERS = {
@@ -25,8 +24,8 @@ _READERS = {
     *(Tensor.is_nonzero, Tensor.equal, Tensor.allclose),
     *(torch.is_nonzero, torch.equal, torch.allclose),
 }
-_GET_DATA = vars(torch._C.TensorBase)["data"].__get__
-_FORWARDERS = (frames.TORCH + "overrides.py", frames.TORCH + "_tensor.py")
+_GET_DATA = torch_internals.data_property.__get__
+_FORWARDERS = [frames.TORCH + file for file in torch_internals.FORWARDING_FILES]
 
 
 class Read(NamedTuple):
@@ -90,12 +89,12 @@ class Replay(_ReadMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """A fake tensor has a `tolist` of its own, which no mode sees."""
-        own = FakeTensor.tolist
+        own = torch_internals.fake_tolist
 
-        def tolist(x: FakeTensor) -> Any:
+        def tolist(x: Tensor) -> Any:
             return self._read(self._here(), lambda: own(x), [x])
 
-        with self, mock.patch.object(FakeTensor, "tolist", tolist):
+        with self, torch_internals.patch("fake_tolist", tolist):
             yield
 
     def _read(self, read: Read, compute: Callable[[], Any], operands: Any) -> Any:

@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 from torch import nn
 
+from fusion_backend._util import torch_internals
+
 
 @contextlib.contextmanager
 def exportable(root: nn.Module) -> Iterator[None]:
@@ -16,8 +18,9 @@ def exportable(root: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for module in root.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                hidden = {k: _Hidden(x) for k, x in module._modules.items() if _lacks_source(x)}
-                patches.enter_context(mock.patch.dict(module._modules, hidden))
+                children = torch_internals.submodules_of(module)
+                hidden = {k: _Hidden(x) for k, x in children.items() if _lacks_source(x)}
+                patches.enter_context(mock.patch.dict(children, hidden))
             for method in vars(module).values():
                 if isinstance(method, torch.ScriptMethod) and hasattr(method, "__wrapped__"):
                     source = functools.partial(_from_source, module, method, method.__wrapped__)
@@ -35,7 +38,7 @@ def _from_source(module: Any, method: Any, source: Any, _: Any, *args: Any, **kw
     try:
         return getattr(source, "__func__", source)(module, *args, **kwargs)
     except AttributeError:  # scripting left out something that Python needs
-        with mock.patch.object(torch.compiler, "is_exporting", return_value=False):
+        with torch_internals.patch("is_exporting", lambda: False):
             return method(*args, **kwargs)
 
 

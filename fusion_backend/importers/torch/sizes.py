@@ -6,9 +6,15 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch.export import ExportedProgram
-from torch.utils._sympy.functions import FloorDiv
-from torch.utils._sympy.printers import PythonPrinter
 
+from fusion_backend._util import torch_internals
+from fusion_backend._util.torch_internals import (
+    FloorDiv,
+    PythonPrinter,
+    expression_of,
+    hint_of,
+    replace_symbols,
+)
 from fusion_backend.calling.shapes import Range
 from fusion_backend.calling.tensors import dtype_name
 from fusion_backend.errors import CaptureError
@@ -18,7 +24,7 @@ from fusion_backend.importers.torch.guards import is_about_layout
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-_SPELLINGS = {"torch.sym_float": "float", "torch._sym_": "", "math.": ""}
+_SPELLINGS = {"torch.sym_float": "float", torch_internals.SIZE_FUNCTION_PREFIX: "", "math.": ""}
 
 
 def _floor_divide(total: Any, step: Any) -> Any:
@@ -39,10 +45,10 @@ class Sizes:
         self._conditions: list[Any] = []
 
         free = [size for x in inputs for size in x.shape if isinstance(size, torch.SymInt)]
-        self._environment = free[0].node.shape_env if free else None
-        for size in sorted(free, key=lambda size: not size.node.expr.is_Symbol):
-            if not self._is_known(size.node.expr):
-                self._name(size.node.expr, size.node.hint)
+        self._environment = torch_internals.shape_env_of(free[0]) if free else None
+        for size in sorted(free, key=lambda size: not expression_of(size).is_Symbol):
+            if not self._is_known(expression_of(size)):
+                self._name(expression_of(size), hint_of(size))
 
     def _name(self, expression: Any, traced: Any) -> None:
         """Name an input's size. Mostly that is a symbol, but it may be one such as 2 * s + 1."""
@@ -58,9 +64,8 @@ class Sizes:
         if factor != 1:
             self._conditions.append(dims.parse(f"({multiple}) % {factor} == 0"))
 
-        assert self._environment is not None
         bounds = self._program.range_constraints.get(expression)
-        bounds = bounds or self._environment.bound_sympy(expression)
+        bounds = bounds or torch_internals.bound_sympy(self._environment, expression)
         highest = int(bounds.upper) if bounds.upper < 2**62 else None
         # Export takes every size to be at least 2. Capture finds out by trying whether it must be.
         lowest = int(bounds.lower) if bounds.lower > 2 else 0
@@ -71,15 +76,15 @@ class Sizes:
 
     def is_known(self, value: Any) -> bool:
         """Whether a number follows from the inputs' shapes."""
-        return not isinstance(value, SYMBOLIC) or self._is_known(value.node.expr)
+        return not isinstance(value, SYMBOLIC) or self._is_known(expression_of(value))
 
     def number(self, value: Any) -> Any:
         """A Python number or a Dim."""
         if not isinstance(value, SYMBOLIC):
             return value
-        expression = value.node.expr.replace(FloorDiv, _floor_divide)
+        expression = expression_of(value).replace(FloorDiv, _floor_divide)
         if not expression.free_symbols:
-            return value.node.pytype(expression)
+            return torch_internals.python_type_of(value)(expression)
         if not self._is_known(expression):
             return self._from_data.setdefault(expression, Dim(f"u{len(self._from_data)}"))
         return self._dim(expression)
@@ -110,11 +115,10 @@ class Sizes:
         return tuple(dict.fromkeys(condition for condition in found if isinstance(condition, Dim)))
 
     def _guards(self) -> Iterator[Dim]:
-        for guard in self._environment.guards if self._environment else ():
-            assert self._environment is not None
-            expression = self._environment.replace(guard.expr)
+        for guard in torch_internals.guards_of(self._environment) if self._environment else ():
+            expression = replace_symbols(self._environment, guard.expr)
             # A program that was exported before it reached us has all its guards.
-            asker = guard.sloc.framework_loc
+            asker = torch_internals.origin_of(guard)
             if hasattr(asker, "name") and is_about_layout(expression, asker.filename, asker.name):
                 continue
             if expression.free_symbols and self._is_known(expression):

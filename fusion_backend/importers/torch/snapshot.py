@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fusion_backend import native
+from fusion_backend._util.torch_internals import version_of
 from fusion_backend.calling.tensors import dtype_name, to_array
 from fusion_backend.errors import CaptureError
 from fusion_backend.fallback.arrays import to_tensor
@@ -148,10 +149,10 @@ def _restore(table: Any, before: dict[Any, Any]) -> list[Any]:
 
 def _version(tensor: torch.Tensor) -> int | None:
     """None where a change may not show in it, as when batch norm updates its statistics."""
-    return None if tensor.nbytes <= _SMALL or tensor.is_inference() else tensor._version
+    return None if tensor.nbytes <= _SMALL or tensor.is_inference() else version_of(tensor)
 
 
 def _was_changed(tensor: torch.Tensor, copy: Node, version: int | None) -> bool:
     if version is not None:
-        return tensor._version != version
+        return bool(version_of(tensor) != version)
     return bool(to_array(tensor).tobytes() != copy.value.tobytes())

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.jit._fuser import optimized_execution
 
+from fusion_backend._util.torch_internals import optimized_execution
 from fusion_backend.calling import results
 from fusion_backend.calling.arguments import Arguments
 from fusion_backend.calling.interface import Interface
