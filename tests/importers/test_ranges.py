@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusion_backend as fb
-from tests.eager import optimized
+from tests.eager import assert_like_eager, optimized
 from tests.helpers import Lambda
 
 SQUARE = torch.randn(8, 8)
@@ -107,3 +107,35 @@ def test_range_that_is_narrower_than_the_models_is_warned_of(function, shape, sh
     caplog.clear()
     fb.capture(function, torch.randn(shape), dynamic_shapes={})
     assert "also runs" not in caplog.text
+
+
+@pytest.mark.parametrize("is_exported", [False, True], ids=["module", "exported"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y[:2].relu(),
+        lambda y: y.softmax(-1).relu(),
+        lambda y: y.roll(1, 0),
+        lambda y: y.squeeze(0),
+        lambda y: y.movedim(0, -1).flatten(1),
+        lambda y: torch.ones_like(torch.ones_like(y) * 2) * 2,
+    ],
+    ids=["slice", "softmax", "roll", "squeeze", "flatten", "shape alone"],
+)
+def test_size_that_is_1_in_the_example_gives_eagers_answer_or_a_clear_error(function, is_exported):
+    model, x = Lambda(lambda x: function(x[1::3])), torch.randn(2, 3, 4)
+    if is_exported:
+        shapes = (({0: torch.export.Dim.AUTO},),)
+        fast = fb.optimize(torch.export.export(model, (x,), dynamic_shapes=shapes))
+    else:
+        fast = fb.optimize(model, x)
+    assert_like_eager(fast, model, torch.randn(4, 3, 4))
+    for batch in (0, 1, 5):
+        try:
+            assert_like_eager(fast, model, torch.randn(batch, 3, 4))
+        except fb.InputError as error:
+            assert f"dimension 0 has size {batch}; expected" in str(error)  # noqa: PT017
+
+
+def test_slice_with_a_step_alone_leaves_the_batch_free():
+    optimized(lambda x: x[1::3], *(torch.randn(batch, 4) for batch in (2, 0, 1, 5)))

@@ -19,13 +19,14 @@ from fusion_backend.calling.tensors import to_array
 from fusion_backend.errors import CaptureError
 from fusion_backend.fallback.arrays import to_tensor
 from fusion_backend.fallback.interpreter import Input
-from fusion_backend.graph import Array, Dim, Graph, Node, dims, dtypes, weights
+from fusion_backend.graph import Array, Dim, Graph, Node, Shape, dims, dtypes, weights
 from fusion_backend.graph.build import apply, constant, placeholder
 from fusion_backend.importers.torch import frames, mutation
 from fusion_backend.importers.torch.aten.layers import training_error
 from fusion_backend.importers.torch.operators import Call, keep_in_torch, nodes_in, translate
 from fusion_backend.importers.torch.sizes import SYMBOLIC, Sizes
 from fusion_backend.importers.torch.snapshot import Snapshot
+from fusion_backend.ops import OPS
 
 _NO_EFFECT = {
     "aten._assert_tensor_metadata.default",
@@ -145,10 +146,12 @@ class _Converter:
     def _conditions(self, graph: Graph) -> tuple[Dim, ...]:
         # Export never asks whether an image is as large as the window that moves over it.
         windows = (node for node in graph.nodes if node.op in _WINDOWED)
-        free = {size: None for node in windows for size in node.shape[2:] if isinstance(size, Dim)}
-        known = (size for size in free if set(size.names) <= self._sizes.ranges.keys())
-        fits = [dims.call(">=", size, 1) for size in known]
-        return (*self._sizes.conditions(), *self._asserted, *fits)
+        fits = [dims.call(">=", size, 1) for node in windows for size in node.shape[2:]]
+        # A node that no output needs may still have lent its shape to one.
+        ones = [condition for node in self._stamps for condition in _assumed_ones(node)]
+        free = (x for x in (*fits, *ones) if isinstance(x, Dim))
+        known = (x for x in free if set(x.names) <= self._sizes.ranges.keys())
+        return tuple(dict.fromkeys((*self._sizes.conditions(), *self._asserted, *known)))
 
     def _read(self, argument: Any) -> Any:
         if isinstance(argument, fx.Node):
@@ -182,7 +185,7 @@ class _Converter:
 
         call = Call(node, args, self._read(node.kwargs))
         if str(call.target).startswith(("aten.squeeze.", "aten.squeeze_copy.")):
-            self._note_squeeze(*args)
+            self._note_squeeze(self._sizes.type_of(value).shape, *args)
         try:
             return translate(call, self._sizes)
         except (Decline, OverflowError) as reason:
@@ -191,10 +194,13 @@ class _Converter:
             self._effects.append(kept)
         return kept
 
-    def _note_squeeze(self, x: Node, axes: Any = None) -> None:
+    def _note_squeeze(self, result: Shape, x: Node, axes: Any = None) -> None:
         axes = range(len(x.shape)) if axes is None else tree_leaves(axes)
-        sizes = (x.shape[axis] for axis in axes if x.shape)
-        self._squeezed += [size for size in sizes if isinstance(size, Dim)]
+        for size in dims.dims_in([x.shape[axis] for axis in axes if x.shape]):
+            if result.count(size) < x.shape.count(size):  # it is 1 in the example
+                self._asserted.append(dims.equal(size, 1))
+            else:
+                self._squeezed.append(size)
 
     def _clip_rows(self, table: fx.Node, max_norm: float, order: float) -> None:
         weight = self._values[table]
@@ -215,6 +221,23 @@ class _Converter:
             if (node := pending.pop()) not in self._stamps:
                 self._stamps[node] = stamp
                 pending += node.inputs
+
+
+def _assumed_ones(node: Node) -> list[Any]:
+    """The conditions under which a 1 in the node's shape is what its op gives.
+
+    Where a size such as `(d0 + 1) // 3` is 1 in the example, export writes 1 for it in later
+    shapes, and may leave no guard that says so.
+    """
+    shapes = [x.shape for x in node.inputs]
+    is_suspect = 1 in node.shape or dims.names_in(shapes) - dims.names_in(node.shape)
+    is_derived = not all(size.is_name for size in dims.dims_in(shapes))
+    if not (node.op in OPS and node.shape and is_suspect and is_derived):
+        return []
+    if node.op == "reshape":
+        return [dims.equal(dims.product(shapes[0]), dims.product(node.shape))]
+    pairs = zip(OPS[node.op].shape(node.shape, *shapes, **node.attrs), node.shape, strict=True)
+    return [dims.equal(size, 1) for size, claimed in pairs if claimed == 1]
 
 
 def _clipped_rows(table: Array, max_norm: float, order: float) -> Array:
