@@ -8,6 +8,7 @@ from typing import Any
 from fusion_backend.api import optimize
 from fusion_backend.calling.results import Output, describe, outputs_of
 from fusion_backend.calling.tensors import is_torch
+from fusion_backend.checking.closeness import difference
 from fusion_backend.model import FusedModel
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
 
@@ -73,24 +74,10 @@ def _assert_close(actual: Any, expected: Any, tolerance: float) -> None:
         raise AssertionError(f"found {list(ours)} where eager has {list(theirs)}")
     for path, value in theirs.items():
         if is_torch(value) and is_torch(ours[path]):
-            _assert_tensor_close(path, ours[path].detach(), value.detach(), tolerance)
+            if how := difference(ours[path], value, tolerance):
+                raise AssertionError(f"{path} differs from eager's: it {how}")
         elif is_torch(value) or is_torch(ours[path]) or ours[path] != value:
             raise AssertionError(f"{path} is {ours[path]!r} where eager's is {value!r}")
-
-
-def _assert_tensor_close(path: str, actual: Any, expected: Any, tolerance: float) -> None:
-    import torch
-
-    is_inexact = expected.is_floating_point() or expected.is_complex()
-    largest = expected.abs().nan_to_num(0, 0, 0).max() if is_inexact and expected.numel() else 0
-    torch.testing.assert_close(
-        actual,
-        expected,
-        rtol=0,
-        atol=tolerance * float(largest),
-        equal_nan=True,
-        msg=lambda message: f"{path} differs from eager's. {message}",
-    )
 
 
 def _leaves(value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,19 +1,17 @@
 """Where two forms of one model part ways, node by node."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any, cast
 
-import numpy as np
-
 from fusion_backend import config, native
 from fusion_backend._util.text import columns
 from fusion_backend.calling.definition import Definition
 from fusion_backend.calling.tensors import is_torch
+from fusion_backend.checking.closeness import relative_error
 from fusion_backend.errors import FusionError
-from fusion_backend.graph import Array, Graph, Node, dtypes
+from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.inline import inline
 from fusion_backend.ops import QUANTIZERS
@@ -78,9 +76,6 @@ def compare_sides(theirs: "Side", ours: "Side") -> Comparison:
     if not listed:
         raise FusionError("the two sides have no float value in common: are they one model?")
 
-    def error(value: Any, node: Node) -> float:
-        return relative_error(value.double().numpy(), paired[node].double().numpy())
-
     # A rounding counts for the node that reads it, so it is computed anew from what is given.
     unrounded = {node: value for node, value in actual.items() if not _is_rounding(node)}
     alone = ours.values_given(listed, unrounded | paired)
@@ -90,8 +85,8 @@ def compare_sides(theirs: "Side", ours: "Side") -> Comparison:
                 (origin := node.inputs[0] if node.op == "getitem" else node).name,
                 origin.module_path,
                 node.dtype,
-                error(value, node),
-                error(actual[node], node),
+                relative_error(value, paired[node]),
+                relative_error(actual[node], paired[node]),
             )
             for node, value in zip(listed, alone, strict=True)
         ]
@@ -181,18 +176,3 @@ def same_random_numbers() -> AbstractContextManager[None]:
     import torch
 
     return cast(AbstractContextManager[None], torch.random.fork_rng(devices=[]))
-
-
-def relative_error(ours: Array, theirs: Array) -> float:
-    """Infinite where one side has a NaN or an infinity that the other has not."""
-    differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-    distance = _norm(ours[differs].astype(np.float64) - theirs[differs])
-    size = _norm(theirs[np.isfinite(theirs)])
-    if not math.isfinite(distance) or (distance and not size):
-        return math.inf
-    return distance and distance / size
-
-
-def _norm(values: Array) -> float:
-    with np.errstate(over="ignore"):
-        return math.sqrt(np.square(values, dtype=np.float64).sum())

@@ -19,6 +19,7 @@ from fusion_backend._util.torch_internals import (
     tree_leaves,
     tree_map_only,
 )
+from fusion_backend.checking import closeness
 from fusion_backend.checking.readings import (
     SIXTEEN_BITS,
     UNROUNDED_TRIAL,
@@ -83,20 +84,16 @@ class Reference:
         """The position of the first answer that is wrong, and how. None if all are right."""
         for index, (answer, bounds) in enumerate(zip(answers, self._bounds, strict=True)):
             value = bounds.value
-            if (answer.dtype, answer.shape) != (value.dtype, value.shape):
-                return index, f"is {_type(answer)}, not {_type(value)}"
+            if mismatch := closeness.type_difference(answer, value):
+                return index, mismatch
             distance = _distance(answer, value)
             while (far := distance > bounds.allowed).any():
                 wrong = far & ~bounds.excuses(answer, self._most_trials)
                 if not wrong.any():
                     break
                 if self._trials == self._most_trials:
-                    at = tuple(wrong.nonzero()[0].tolist())
-                    return index, (
-                        f"has {answer[at].item():.8g} for {value[at].item():.8g} at {list(at)}, "
-                        f"where rounding explains {bounds.allowed[at].item():.2g}; "
-                        f"{int(wrong.sum())} of {wrong.numel()} values differ"
-                    )
+                    arrays = wrong.numpy(), bounds.allowed.numpy(force=True)
+                    return index, closeness.describe(answer, value, *arrays, "rounding explains")
                 self._run_trial()
             self.counts["compared"] += value.numel()
             self.counts["within noise"] += int(((distance > bounds.last_bits) & ~far).sum())
@@ -162,21 +159,12 @@ class _Bounds:
         return torch.where(answer.isfinite(), (is_near & is_unknown) | has_crossed, is_lost)
 
 
-def _type(x: Tensor) -> str:
-    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
-
-
 def _magnitudes(x: Tensor) -> Tensor:
     return x.abs().nan_to_num(0, 0, 0).double()
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:
-    """Infinite where one has a NaN or an infinity that the other has not."""
-    wide = torch.complex128 if a.is_complex() else torch.float64
-    distance = (a.to(wide) - b.to(wide)).abs()
-    if distance.sum().isfinite():
-        return distance
-    return distance.nan_to_num(math.inf, math.inf).masked_fill((a == b) | a.isnan() & b.isnan(), 0)
+    return torch.from_numpy(closeness.distance(a, b))
 
 
 class _Noise(TorchDispatchMode):  # type: ignore[misc]

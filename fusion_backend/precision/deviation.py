@@ -17,12 +17,8 @@ from typing import Any
 import numpy as np
 
 from fusion_backend import config
-from fusion_backend.checking.comparison import (
-    Side,
-    compare_sides,
-    relative_error,
-    same_random_numbers,
-)
+from fusion_backend.checking.closeness import relative_error
+from fusion_backend.checking.comparison import Side, compare_sides, same_random_numbers
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Array, Graph, Node, dims, dtypes
 from fusion_backend.graph.rows import why_rows_interact

@@ -225,6 +225,13 @@ def test_dropped_model_is_freed(function):
     assert fast(torch.randn(2, 4)).shape == (2, 3)
 
 
+def test_a_long_dot_product_is_not_taken_for_another_model():
+    """In torch, the matrix product that it becomes adds in another order, and is 0.15% off."""
+    x, y = 1 + torch.randn(200_000) / 1e3, 0.1 + torch.randn(200_000) / 1e5
+    fast = fb.optimize(torch.dot, (x, y))
+    torch.testing.assert_close(fast(x, y).double(), x.double() @ y.double(), rtol=1e-4, atol=0)
+
+
 def test_a_model_that_magnifies_rounding_is_not_taken_for_another():
     def model(x):
         return x.expm1() - (x.exp() - 1)

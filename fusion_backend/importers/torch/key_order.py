@@ -9,9 +9,9 @@ import torch
 from fusion_backend.calling.arguments import same_value
 from fusion_backend.calling.results import open_container
 from fusion_backend.calling.tensors import to_array
+from fusion_backend.checking.closeness import is_close
 from fusion_backend.importers.torch.example import Shuffle
 from fusion_backend.importers.torch.tracing import Tracer
-from fusion_backend.importers.torch.trials import is_close
 
 _SHUFFLES: tuple[Shuffle, ...] = (
     lambda keys: keys[::-1],

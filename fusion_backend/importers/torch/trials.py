@@ -7,6 +7,7 @@ import torch
 
 from fusion_backend.calling import results
 from fusion_backend.calling.arguments import same_value
+from fusion_backend.checking.closeness import is_close
 from fusion_backend.checking.tolerance import Reference
 from fusion_backend.errors import CaptureError, FusionError, InputError
 from fusion_backend.fallback.arrays import to_tensor
@@ -179,13 +180,3 @@ def _pair(result: results.Result, value: Any) -> Iterator[tuple[results.Output, 
             yield from _pair(part, opened[2][key])
     elif isinstance(result.value, int | float | str | None) and not same_value(value, result.value):
         raise Mismatch(f"the model returns {value!r} for {result.value!r}")
-
-
-def is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
-        return False
-    if not (theirs.is_floating_point() and theirs.numel()):
-        return torch.allclose(ours, theirs, equal_nan=True)
-    largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
-    tolerance = max(1e-4, 8 * torch.finfo(theirs.dtype).eps)
-    return torch.allclose(ours, theirs, rtol=0, atol=tolerance * largest + 1e-7, equal_nan=True)
