@@ -5,18 +5,17 @@
 It rounds in another order than the model does, so it has a backend of its own, to be asked for.
 """
 
-from collections.abc import Sequence
+import math
 
 import numpy as np
 
 from fusion_backend.plugin import (
-    FusedOp,
     Graph,
+    Match,
     Node,
-    SubgraphProperty,
-    SubgraphSelector,
+    Rooted,
     apply,
-    constant,
+    derived,
     register_backend,
     require,
 )
@@ -27,44 +26,23 @@ def register() -> None:
     register_backend("MERGE_LAYERS", [MergedLayers()])
 
 
-class MergedLayers(SubgraphProperty):
+class MergedLayers(Rooted):
     name = "merged_layers"
 
-    def create_selector(self) -> SubgraphSelector:
-        return _Pair()
-
-    def create_node(self, subgraph: Graph) -> FusedOp:
-        first, second = subgraph.nodes
-        outer = second.input("weight").value.astype(np.float64)
-        weight = constant(outer @ first.input("weight").value, second.dtype)
-        bias = constant(outer @ _bias(first) + _bias(second), second.dtype)
-        merged = apply("linear", first.input("input"), weight, bias, shape=second.shape)
-        return FusedOp("sg_merged_layers", body=Graph(subgraph.inputs, [merged]))
-
-
-class _Pair(SubgraphSelector):
-    """The seed is the second layer, and it takes in the first."""
-
-    def select(self, node: Node) -> bool:
-        if node.op != "linear" or (first := node.input("input")).op != "linear":
-            return False
-        weights = (*first.inputs[1:], *node.inputs[1:])
-        require(all(x.is_constant for x in weights), "a weight is computed at run time")
-        require(self.graph.is_private(first), f"the result of {first.name} is needed elsewhere")
-        inner, outer = first.input("weight").value, node.input("weight").value
-        merged_size = outer.shape[0] * inner.shape[1]
-        require(merged_size < inner.size + outer.size, "one layer would be more work than the two")
-        self._seed = node
-        return True
-
-    def select_input(self, node: Node, producer: Node) -> bool:
-        return node is self._seed
-
-    def filter(self, nodes: Sequence[Node]) -> Sequence[Node]:
-        require(len(nodes) == 2, "the layer before it is merged already")
-        return nodes
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        if root.op != "linear" or (first := root.input("input")).op != "linear":
+            return None
+        (x, inner, *inner_bias), (_, outer, *outer_bias) = first.inputs, root.inputs
+        weights = (inner, outer, *inner_bias, *outer_bias)
+        require(all(w.is_constant for w in weights), "a weight is computed at run time")
+        shape = (outer.shape[0], inner.shape[1])
+        is_less = math.prod(shape) < math.prod(inner.shape) + math.prod(outer.shape)
+        require(is_less, "one layer would be more work than the two")
+        weight = derived(_product, outer, inner, shape=shape)
+        if inner_bias:
+            outer_bias = [derived(_product, outer, *inner_bias, *outer_bias, shape=shape[:1])]
+        return Match([x], apply("linear", x, weight, *outer_bias))
 
 
-def _bias(layer: Node) -> np.ndarray:
-    bias = layer.optional_input("bias")
-    return bias.value if bias else np.zeros(len(layer.input("weight").value))
+def _product(left: np.ndarray, right: np.ndarray, addend: np.ndarray | float = 0) -> np.ndarray:
+    return left.astype(np.float64) @ right + addend

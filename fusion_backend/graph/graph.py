@@ -1,7 +1,7 @@
 """A graph: the nodes that lie between some inputs and some outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
@@ -57,6 +57,14 @@ class Graph:
     def stays_inside(self, node: Node, members: set[Node]) -> bool:
         """Whether nothing but `members` needs the value."""
         return not self.is_output(node) and members.issuperset(self.readers(node))
+
+    def trim(self, nodes: Sequence[Node], results: Container[Node]) -> list[Node]:
+        """Of `nodes`, which are in order: the `results`, and those needed for nothing else."""
+        kept: set[Node] = set()
+        for node in reversed(nodes):
+            if node in results or self.stays_inside(node, kept):
+                kept.add(node)
+        return [node for node in nodes if node in kept]
 
     def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node | None]) -> "Graph":
         """A graph with `rule(node, its new inputs)` for each node. None keeps the node."""

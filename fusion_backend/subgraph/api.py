@@ -75,3 +75,8 @@ class SubgraphProperty(ABC):
     def create_node(self, subgraph: Graph) -> FusedOp:
         """Describe the node that replaces `subgraph`, or decline through `require`."""
         return FusedOp(f"sg_{self.name}")
+
+
+def op_of(pattern: SubgraphProperty) -> str:
+    """The op of the nodes that a pattern makes, if it keeps to the convention."""
+    return getattr(pattern, "op", f"sg_{pattern.name}")

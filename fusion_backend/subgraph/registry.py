@@ -9,7 +9,7 @@ from fusion_backend.calling.definition import NONE
 from fusion_backend.errors import UnknownBackendError, suggest
 from fusion_backend.graph.graph import Graph, every_node
 from fusion_backend.ops import OPS
-from fusion_backend.subgraph.api import SubgraphProperty
+from fusion_backend.subgraph.api import SubgraphProperty, op_of
 
 _ENTRY_POINTS = "fusion_backend.patterns"
 _BUILT_IN = "fusion_patterns"
@@ -76,7 +76,7 @@ def find_pattern(name: str) -> SubgraphProperty | None:
 
 def known_ops(graph: Graph) -> set[str]:
     """Those of the table, those that the patterns say they make, and any others in `graph`."""
-    fused = (getattr(pattern, "op", f"sg_{pattern.name}") for pattern in _patterns())
+    fused = map(op_of, _patterns())
     return {*OPS, *fused, *(node.op for node in every_node(graph, bodies=False))}
 
 

@@ -9,8 +9,13 @@ Products and sums come in any order and grouping, so each is multiplied out befo
 
 import math
 
-from fusion_backend.plugin import Graph, Node, apply
-from fusion_patterns.matching import FLOATS, is_near, scalar, with_scalar
+from fusion_backend.plugin import (
+    Graph,
+    Node,
+    apply,
+    scalar,
+)
+from fusion_patterns.algebra import FLOATS, is_near, with_scalar
 
 _Polynomial = dict[int, float]  # the coefficient of each power
 _MAX_DEPTH = 6

@@ -11,8 +11,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusion_backend.plugin import FusedOp, Graph, Node, apply, constant, permute, require, reshape
-from fusion_patterns.matching import Match, Rooted, either_order, scalar, with_scalar
+from fusion_backend.plugin import (
+    FusedOp,
+    Graph,
+    Match,
+    Node,
+    Rooted,
+    apply,
+    constant,
+    either_order,
+    permute,
+    require,
+    reshape,
+    scalar,
+)
+from fusion_patterns.algebra import with_scalar
 
 _MAX_STEPS = 8  # between the product and the softmax
 
@@ -93,8 +106,7 @@ class Attention(Rooted):
 
     def create_node(self, subgraph: Graph) -> FusedOp:
         """`masks` says which of the fused node's inputs are masks."""
-        body = super().create_node(subgraph).body
-        assert body is not None
+        body = super().create_node(subgraph).body or subgraph
         core = next(node for node in body.nodes if node.op == "attention")
         masks = Graph(body.inputs, core.inputs[3:])
         attrs = {name: core.attrs[name] for name in ("scale", "causal")}

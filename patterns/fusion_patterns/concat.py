@@ -3,8 +3,15 @@
 At run time the producers write straight into the result, where their kernels can.
 """
 
-from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
-from fusion_patterns.matching import why_needed
+from fusion_backend.plugin import (
+    FusedOp,
+    Graph,
+    Node,
+    SubgraphProperty,
+    SubgraphSelector,
+    require,
+    require_private,
+)
 
 
 class Concat(SubgraphProperty):
@@ -38,5 +45,5 @@ class _ConcatSelector(SubgraphSelector):
         if not inner.op == outer.op == "concat":
             return False
         require(inner.attrs == outer.attrs, "the two concats are on different axes")
-        require(self.graph.is_private(inner), why_needed(self.graph, inner))
+        require_private(self.graph, inner)
         return True

@@ -2,7 +2,14 @@
 
 from collections.abc import Sequence
 
-from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
+from fusion_backend.plugin import (
+    FusedOp,
+    Graph,
+    Node,
+    SubgraphProperty,
+    SubgraphSelector,
+    require,
+)
 from fusion_patterns.activations import name_activations
 
 

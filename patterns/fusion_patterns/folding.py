@@ -5,12 +5,17 @@ batch_norm(W x + b) = (s W) x + (s (b - mean) + shift),  s = weight / sqrt(varia
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from fusion_backend.plugin import Graph, Node, constant, derived
+from fusion_backend.plugin import (
+    Graph,
+    Node,
+    constant,
+    derived,
+)
 
 
 def channel_axis(layer: Node) -> int:
@@ -28,7 +33,7 @@ def added_bias(node: Node, layer: Node) -> Node | None:
     return other if other.is_constant and other.shape and padded == wanted else None
 
 
-def fold_into_layer(subgraph: Graph, ops: tuple[str, ...]) -> Graph:
+def fold_into_layer(subgraph: Graph, ops: Collection[str]) -> Graph:
     def fold(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         for old, layer in zip(node.inputs, inputs, strict=True):
             if layer.op not in ops or len(subgraph.readers(old)) > 1:

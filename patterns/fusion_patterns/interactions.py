@@ -3,15 +3,24 @@
 import functools
 from typing import Any, NamedTuple, cast
 
-from fusion_backend.plugin import Graph, Node, apply, derived, require, reshape
-from fusion_patterns.matching import Match, Rooted, either_order, squared
+from fusion_backend.plugin import (
+    Graph,
+    Match,
+    Node,
+    Rooted,
+    apply,
+    derived,
+    either_order,
+    require,
+    reshape,
+)
+from fusion_patterns.algebra import squared
 
 
 class DotInteraction(Rooted):
     """DLRM's (T Tt)[:, i, j], with the pairs picked by one flat index."""
 
     name = "dot_interaction"
-    op = "sg_dot_interaction"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         if root.op != "index" or root.attrs["axes"] != (1, 2) or root.inputs[0].op != "matmul":
@@ -40,7 +49,6 @@ class FactorizationMachine(Rooted):
     """sum(x)**2 - sum(x**2) over the fields. The second is a norm, so x**2 is never stored."""
 
     name = "factorization_machine"
-    op = "sg_factorization_machine"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         if root.op != "sub" or not (total := squared(root.input("input"))):
@@ -70,7 +78,6 @@ class CrossLayers(Rooted):
     """
 
     name = "cross_layers"
-    op = "sg_cross_layers"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         layers: list[_Cross] = []

@@ -1,18 +1,22 @@
 """Layers that take post-ops."""
 
-from fusion_backend.plugin import Graph, Node, require
-from fusion_patterns.chain import PostOpChain
+from fusion_backend.plugin import Graph, Node, PostOpChain, require, require_private
+from fusion_patterns.activations import name_activations
 from fusion_patterns.folding import added_bias, channel_axis, fold_into_layer
-from fusion_patterns.matching import why_needed
 
 
-class _WeightedLayer(PostOpChain):
+class _Layer(PostOpChain):
+    def rewrite(self, subgraph: Graph) -> Graph:
+        return name_activations(subgraph)
+
+
+class _WeightedLayer(_Layer):
     def check(self, anchor: Node) -> None:
         for name in ("weight", "bias"):
             value = anchor.optional_input(name)
             require(value is None or value.is_constant, f"the {name} is computed at run time")
 
-    def takes_after(self, anchor: Node, consumer: Node, graph: Graph) -> bool:
+    def takes_consumer(self, anchor: Node, consumer: Node, graph: Graph) -> bool:
         if consumer.op != "batch_norm":
             return False
         source = consumer.input("input")
@@ -25,11 +29,11 @@ class _WeightedLayer(PostOpChain):
         )
         require(all(x.is_constant for x in consumer.inputs[1:]), "its statistics are not constant")
         for value in (anchor, source):
-            require(graph.is_private(value), why_needed(graph, value))
+            require_private(graph, value)
         return True
 
-    def fold(self, subgraph: Graph) -> Graph:
-        return fold_into_layer(subgraph, self.anchors)
+    def rewrite(self, subgraph: Graph) -> Graph:
+        return super().rewrite(fold_into_layer(subgraph, self.anchors))
 
 
 class FullyConnected(_WeightedLayer):
@@ -47,7 +51,7 @@ class Convolution(_WeightedLayer):
     op = "sg_onednn_conv"
     anchors = ("conv", "conv_transpose")
 
-    def takes_before(self, anchor: Node, producer: Node, graph: Graph) -> bool:
+    def takes_producer(self, anchor: Node, producer: Node, graph: Graph) -> bool:
         if (anchor.op, producer.op) != ("conv", "pad"):
             return False
         before, after = producer.attrs["before"], producer.attrs["after"]
@@ -55,10 +59,10 @@ class Convolution(_WeightedLayer):
         require(before[:2] == after[:2] == (0, 0), "it pads the batch or the channels")
         is_fixed = all(isinstance(amount, int) and amount >= 0 for amount in before + after)
         require(is_fixed, "it crops, or its amount depends on a free size")
-        require(graph.is_private(producer), why_needed(graph, producer))
+        require_private(graph, producer)
         return True
 
-    def fold(self, subgraph: Graph) -> Graph:
+    def rewrite(self, subgraph: Graph) -> Graph:
         def merge_padding(node: Node, inputs: tuple[Node, ...]) -> Node | None:
             if node.op != "conv" or (pad := inputs[0]).op != "pad":
                 return None
@@ -67,20 +71,18 @@ class Convolution(_WeightedLayer):
                 attrs[side] = tuple(map(sum, zip(attrs[side], pad.attrs[side][2:], strict=True)))
             return node.replace(inputs=(pad.input("input"), *inputs[1:]), attrs=attrs)
 
-        return super().fold(subgraph.rewrite(merge_padding))
+        return super().rewrite(subgraph.rewrite(merge_padding))
 
 
-class BatchedMatmul(PostOpChain):
+class BatchedMatmul(_Layer):
     """A product of two computed tensors, with its scale and other post-ops."""
 
     name = "batched_matmul"
-    op = "sg_batched_matmul"
     anchors = ("matmul",)
 
 
-class BatchNorm(PostOpChain):
+class BatchNorm(_Layer):
     """A batch norm that follows no layer, and its activation, in one pass."""
 
     name = "batch_norm"
-    op = "sg_batch_norm"
     anchors = ("batch_norm",)

@@ -20,7 +20,7 @@ from fusion_backend.plugin import (
     require,
     table_rows,
 )
-from fusion_patterns.matching import FLOATS, require_float
+from fusion_patterns.algebra import FLOATS
 
 LOOKUPS = ("embedding", "embedding_bag")
 _JOINS = ("concat", "stack")
@@ -37,16 +37,16 @@ class SliceSplitEmbeddingConcat(SubgraphProperty):
         return FusedOp("sg_slice_split_embedding_concat", {"lookups": lookups})
 
 
-_holders: weakref.WeakKeyDictionary[Graph, set[Node]] = weakref.WeakKeyDictionary()
+_row_values_of: weakref.WeakKeyDictionary[Graph, set[Node]] = weakref.WeakKeyDictionary()
 
 
-def _find_holders(graph: Graph) -> set[Node]:
+def _find_row_values(graph: Graph) -> set[Node]:
     """Looked-up rows and sums of them, and the concats that they are in."""
-    holders = {node for node in table_rows(graph.nodes) if node.dtype in FLOATS}
+    found = {node for node in table_rows(graph.nodes) if node.dtype in FLOATS}
     for node in graph.nodes:
-        if node.op in (*_JOINS, "reshape") and not holders.isdisjoint(node.inputs):
-            holders.add(node)
-    return holders
+        if node.op in (*_JOINS, "reshape") and not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
 
 
 def _is_feeder(node: Node) -> bool:
@@ -62,30 +62,27 @@ class _LookupSelector(SubgraphSelector):
     def select(self, node: Node) -> bool:
         if node.op not in LOOKUPS:
             return False
-        require_float(node)
-        if self.graph not in _holders:
-            _holders[self.graph] = _find_holders(self.graph)
-        self._holders = _holders[self.graph]
+        require(node.dtype in FLOATS, f"it computes in {node.dtype}, not {' or '.join(FLOATS)}")
+        if self.graph not in _row_values_of:
+            _row_values_of[self.graph] = _find_row_values(self.graph)
+        self._row_values = _row_values_of[self.graph]
         return True
 
     def select_input(self, node: Node, producer: Node) -> bool:
         if node.op in LOOKUPS:
             return producer is node.input("indices") and self._feeds(producer)
-        return self._feeds(producer) or (node in self._holders and producer in self._holders)
+        return self._feeds(producer) or (node in self._row_values and producer in self._row_values)
 
     def select_output(self, node: Node, consumer: Node) -> bool:
         if consumer.op in LOOKUPS:
-            return consumer in self._holders and node is consumer.input("indices")
-        return consumer in self._holders if node in self._holders else self._feeds(consumer)
+            return consumer in self._row_values and node is consumer.input("indices")
+        return consumer in self._row_values if node in self._row_values else self._feeds(consumer)
 
     def _feeds(self, node: Node) -> bool:
-        return _is_feeder(node) and node not in self._holders
+        return _is_feeder(node) and node not in self._row_values
 
     def filter(self, nodes: Sequence[Node]) -> Sequence[Node]:
         """A column that something else reads too is cut outside, where that costs nothing."""
-        kept = set(nodes)
-        for node in reversed(nodes):
-            if node not in self._holders and not self.graph.stays_inside(node, kept):
-                kept.remove(node)
+        kept = self.graph.trim(nodes, self._row_values)
         require(len(kept) > 1, "no slice, cast, sum or concat is around the lookup")
-        return [node for node in nodes if node in kept]
+        return kept

@@ -14,9 +14,11 @@ from fusion_backend.plugin import (
     SubgraphProperty,
     SubgraphSelector,
     apply,
+    either_order,
+    scalar,
 )
+from fusion_patterns.algebra import without_expand
 from fusion_patterns.attention import Attention
-from fusion_patterns.matching import either_order, scalar, without_expand
 
 
 class AttentionMask(SubgraphProperty):
@@ -46,11 +48,7 @@ class _MaskSelector(SubgraphSelector):
         return _builds_masks(producer)
 
     def filter(self, nodes: Sequence[Node]) -> Sequence[Node]:
-        kept = {self._mask}
-        for node in reversed(nodes):
-            if self.graph.stays_inside(node, kept):
-                kept.add(node)
-        return [node for node in nodes if node in kept]
+        return self.graph.trim(nodes, {self._mask})
 
 
 def _narrowed(node: Node, inputs: tuple[Node, ...]) -> Node | None:

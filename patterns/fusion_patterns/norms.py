@@ -6,16 +6,17 @@ layer_norm(x) = rms_norm(x - mean(x)) + bias
 
 from typing import NamedTuple
 
-from fusion_backend.plugin import Graph, Node, apply, require
-from fusion_patterns.lookups import LOOKUPS
-from fusion_patterns.matching import (
+from fusion_backend.plugin import (
+    Graph,
     Match,
+    Node,
     Rooted,
+    apply,
     either_order,
-    squared,
-    with_scalar,
-    without_expand,
+    require,
 )
+from fusion_patterns.algebra import squared, with_scalar, without_expand
+from fusion_patterns.lookups import LOOKUPS
 
 _NORMS = ("layer_norm", "rms_norm")
 
@@ -24,7 +25,6 @@ class ResidualLayerNorm(Rooted):
     """norm(x + y), with the sum never stored."""
 
     name = "residual_layer_norm"
-    op = "sg_residual_layer_norm"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         if root.op not in _NORMS or (total := root.input("input")).op != "add":
@@ -36,7 +36,6 @@ class EmbeddingLayerNorm(Rooted):
     """norm(a sum of lookups): the rows are added up as they are read."""
 
     name = "embedding_layer_norm"
-    op = "sg_embedding_layer_norm"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         if root.op not in _NORMS:
@@ -98,7 +97,6 @@ def _continues(graph: Graph, node: Node, op: str) -> bool:
 
 class RmsNorm(Rooted):
     name = "rms_norm"
-    op = "sg_rms_norm"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         if not (found := _divided_by_rms(root)):
@@ -111,7 +109,6 @@ class RmsNorm(Rooted):
 
 class WrittenOutLayerNorm(Rooted):
     name = "layer_norm"
-    op = "sg_layer_norm"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         unshifted, bias = _with_vector(root, "add")
@@ -132,7 +129,6 @@ class L2Normalize(Rooted):
     """x / max(|x|, eps): one pass for the lengths, and one for all the rest."""
 
     name = "l2_normalize"
-    op = "sg_l2_normalize"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         if root.op != "div":

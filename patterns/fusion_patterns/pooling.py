@@ -5,8 +5,8 @@
 so the product of the rows' size is never stored. Where the rows are looked up, nor are they.
 """
 
-from fusion_backend.plugin import Graph, Node, apply, reshape
-from fusion_patterns.matching import Match, Rooted, either_order, without_expand
+from fusion_backend.plugin import Graph, Match, Node, Rooted, apply, either_order, reshape
+from fusion_patterns.algebra import without_expand
 
 
 def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
@@ -26,7 +26,6 @@ def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
 
 class PaddedEmbeddingBag(Rooted):
     name = "padded_embedding_bag"
-    op = "sg_padded_embedding_bag"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         if not (found := _weighted_sum(root)) or found[0].op != "embedding":
@@ -48,7 +47,6 @@ class MaskedPooling(Rooted):
     """The sum alone: its count is taken from the same mask, and the division is a small pass."""
 
     name = "masked_pooling"
-    op = "sg_masked_pooling"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
         if root.op != "sum" or not (found := _weighted_sum(root)):

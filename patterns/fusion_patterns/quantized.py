@@ -1,50 +1,40 @@
 """Steps to and from int8, folded into the nodes beside them, so that bytes go from node to node."""
 
-from collections.abc import Sequence
-
-from fusion_backend.plugin import FusedOp, Graph, Node, SubgraphProperty, SubgraphSelector, require
-from fusion_patterns.matching import why_needed
+from fusion_backend.plugin import (
+    FusedOp,
+    Graph,
+    Match,
+    Node,
+    Rooted,
+    SubgraphProperty,
+    SubgraphSelector,
+    require_private,
+)
 
 _POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 
 
-class _ReadsBytes(SubgraphProperty):
+class _ReadsBytes(Rooted):
     """dequantize -> a cheap op, as one node."""
 
-    op: str
-    ops: tuple[str, ...]
+    roots: tuple[str, ...]
 
-    def create_selector(self) -> SubgraphSelector:
-        return _ReaderSelector(self.ops)
-
-    def create_node(self, subgraph: Graph) -> FusedOp:
-        return FusedOp(self.op, {"op": subgraph.nodes[-1].op, "quantized": True})
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        if root.op not in self.roots:
+            return None
+        steps = [x for x in root.inputs if x.op == "dequantize" and graph.is_private(x)]
+        operands = [y for x in root.inputs for y in (x.inputs if x in steps else [x])]
+        return Match(operands, root, {"op": root.op, "quantized": True}) if steps else None
 
 
 class QuantizedPooling(_ReadsBytes):
     name = "quantized_pooling"
-    op = "sg_quantized_pooling"
-    ops = _POOLS
+    roots = _POOLS
 
 
 class QuantizedSum(_ReadsBytes):
     name = "quantized_sum"
-    op = "sg_quantized_sum"
-    ops = ("add",)
-
-
-class _ReaderSelector(SubgraphSelector):
-    def __init__(self, ops: Sequence[str]) -> None:
-        self._ops = ops
-
-    def select(self, node: Node) -> bool:
-        return node.op in self._ops and any(map(self._joins, node.inputs))
-
-    def select_input(self, node: Node, producer: Node) -> bool:
-        return node.op in self._ops and self._joins(producer)
-
-    def _joins(self, node: Node) -> bool:
-        return node.op == "dequantize" and self.graph.is_private(node)
+    roots = ("add",)
 
 
 class FoldedQuantize(SubgraphProperty):
@@ -65,7 +55,7 @@ class _WriterSelector(SubgraphSelector):
     def select(self, node: Node) -> bool:
         if node.op != "quantize" or _writer(node.inputs[0]).subgraph is None:
             return False
-        require(self.graph.is_private(node.inputs[0]), why_needed(self.graph, node.inputs[0]))
+        require_private(self.graph, node.inputs[0])
         return True
 
     def select_input(self, node: Node, producer: Node) -> bool:

@@ -23,5 +23,5 @@ def test_layers_merge_where_that_is_less_work(monkeypatch):
     expect = {"sg_merged_layers": 1, "sg_onednn_fully_connected": 5}
     fast = check_fusion(model, torch.randn(3, 4), expect=expect)
     reasons = reason_for(fast, "linear", "merged_layers")
-    for reason in ("merged already", "more work", "needed elsewhere"):
+    for reason in ("belongs to another match", "more work", "is an output"):
         assert reason in reasons
