@@ -74,3 +74,10 @@ def test_quantized_module_is_called_so():
 def test_module_that_is_merely_ready_for_quantizing_is_captured():
     adder = torch.ao.nn.quantized.FloatFunctional()
     assert fb.capture(lambda x: adder.add(x, x), torch.randn(2, 4)).op_counts() == {"add": 1}
+
+
+def test_error_inside_this_package_names_the_models_line():
+    fast = fb.optimize(torch.relu, torch.randn(2, 4))
+    with pytest.raises(fb.CaptureError, match="fused already") as raised:
+        fb.capture(lambda x: fast(x) + 1, torch.randn(2, 4))
+    assert f" at {__file__}, line " in str(raised.value)

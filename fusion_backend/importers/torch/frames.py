@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
+from importlib import resources
 from types import FrameType
 
 import sympy  # type: ignore[import-untyped]
@@ -14,7 +15,7 @@ import torch
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 _SYMPY = os.path.dirname(sympy.__file__) + os.sep  # in which torch reasons about sizes
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = f"{resources.files('fusion_backend')}{os.sep}"
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 
 
