@@ -30,10 +30,10 @@ def capture(
     the model leaves free stays free, unless `dynamic_shapes`, in torch.export's form, names those
     that do. `output_names` keeps those outputs and prunes the rest.
     """
-    from fusion_backend.importers.torch import capture as frontend  # the first use of torch
+    from fusion_backend.importers.torch import capture as importer  # the first use of torch
 
     settings = config.resolve(options)
-    graph, interface = frontend.capture(
+    graph, interface = importer.capture(
         model, example_inputs, example_kwargs, dynamic_shapes, settings
     )
     if output_names is not None:

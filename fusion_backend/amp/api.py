@@ -12,7 +12,7 @@ from fusion_backend.amp.policy import Policy, Rule, string_list
 from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
-from fusion_backend.graph.graph import every_node
+from fusion_backend.graph.graph import every_node, with_replaced
 from fusion_backend.ops import LAYERS
 from fusion_backend.report import Declined
 from fusion_backend.subgraph.registry import known_ops
@@ -76,7 +76,7 @@ def convert_symbol(
 def _sensitive_layers(graph: Graph, reasons: Mapping[str, str], dtype: str) -> Iterator[Declined]:
     """For the report, which lists them under the dtype that they do not get."""
     for node in graph.nodes:
-        inside = list(every_node(node.subgraph, bodies=False)) if node.subgraph else [node]
+        inside = with_replaced(node)
         found = [reasons[x.name] for x in inside if x.name in reasons]
         if found and any(x.op in LAYERS and x.dtype == "float32" for x in inside):
             yield Declined(node.name, dtype, found[0])

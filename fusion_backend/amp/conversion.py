@@ -12,7 +12,7 @@ import numpy as np
 from fusion_backend.amp.policy import Policy, Rule
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
-from fusion_backend.graph.graph import every_node
+from fusion_backend.graph.graph import every_node, with_replaced
 from fusion_backend.graph.weights import computed, without_sources
 from fusion_backend.ops import LAYERS, MOVERS
 
@@ -156,7 +156,7 @@ class Conversion:
         """
         fusion, policy = node._fusion, self._policy
         assert fusion is not None
-        replaced = [node, *every_node(fusion.subgraph, bodies=False)]
+        replaced = with_replaced(node)
         if fusion.kernel or any(x.name in self._exempt for x in replaced):
             return True
         judged = [*every_node(fusion.body, bodies=False), *filter(policy.was_asked, replaced)]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.graph import every_node
-from fusion_backend.graph.inline import inline
+from fusion_backend.graph.inline import unfused
 from fusion_backend.ops import LAYERS, MOVERS
 
 _PERIODIC = ("sin", "cos", "tan", "sinc", "polar")
@@ -37,7 +37,7 @@ def _matches(node: Node, pattern: str) -> bool:
 
 def sensitive_nodes(graph: Graph) -> dict[str, str]:
     """The names of the nodes that must not be rounded, also inside fused ones, each with why."""
-    flat = inline(graph, lambda node: node.subgraph, rename=False)
+    flat = unfused(graph)
     found = {
         "the model turns autocast off for it": [x for x in flat.nodes if x._autocast_off],
         "its results become angles": _angle_carriers(flat),

@@ -13,7 +13,7 @@ from fusion_backend.checking.closeness import relative_error
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
-from fusion_backend.graph.inline import inline
+from fusion_backend.graph.inline import inline, unfused
 from fusion_backend.ops import QUANTIZERS
 from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.notes import explain
@@ -55,10 +55,9 @@ class Comparison:
 
 def compare_sides(theirs: "Side", ours: "Side") -> Comparison:
     """Values are paired by the names that capture gave them."""
-    unfused = inline(theirs.graph, lambda node: node.subgraph, rename=False)
     expected = {
         _identity(node): value
-        for node, value in theirs.values(unfused).items()
+        for node, value in theirs.values(unfused(theirs.graph)).items()
         if node.op != "amp_cast"
     }
     actual = ours.values(ours.graph)

@@ -20,7 +20,7 @@ from fusion_backend.errors import FusionError
 from fusion_backend.fallback.arrays import to_tensor, torch_dtype
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.graph import every_node
-from fusion_backend.graph.inline import inline
+from fusion_backend.graph.inline import unfused, with_bodies
 from fusion_backend.ops import OPS, QUANTIZERS
 from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.program import Program, as_numbers
@@ -35,8 +35,8 @@ class Verifier:
         # One of its own, so that the report shows none of this.
         self._context = context = Context(theirs.options, theirs.check_shapes)
         self._graph, self._program = graph, program
-        unfused = _unfused(graph)
-        self._precision = _precision(unfused)
+        plain = unfused(graph)
+        self._precision = _precision(plain)
         is_low = self._precision != torch.float64
         checked = (x for x in graph.nodes if x.subgraph or (is_low and _computes(x)))
         parts = {node: _alone(node, graph) for node in checked}
@@ -49,7 +49,7 @@ class Verifier:
         self._kept = list(dict.fromkeys(around))
         watched = Graph(graph.inputs, [*self._kept, *graph.outputs])
         self._watched = Program(watched, context, native=True)
-        self._whole = Program(unfused, context, native=False) if _is_repeatable(graph) else None
+        self._whole = Program(plain, context, native=False) if _is_repeatable(graph) else None
 
     def run(self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> list[Any]:
         inputs, found_sizes = list(map(_tensor, tensors)), dict(sizes)
@@ -93,18 +93,18 @@ class _Check:
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self.graph = graph
-        unfused = _unfused(graph)
-        self._unfused = self._reference = Program(unfused, context, native=False)
-        self._rounds = _precision(unfused) != torch.float64
+        plain = unfused(graph)
+        self._unfused = self._reference = Program(plain, context, native=False)
+        self._rounds = _precision(plain) != torch.float64
         self._bodies: Program | None = None
-        if _low_floats(_values(unfused)):
+        if _low_floats(_values(plain)):
             # Where a fused node rounds to 16 bits is said by its body, and not by its subgraph.
             opened = open_fused_nodes(graph, safe=context.options.safe_accumulation)
             rounded = write_out_roundings(opened, with_kernels=())
-            self._reference = Program(_unfused(rounded), context, native=False)
-            bodies = inline(graph, _body, rename=False)
+            self._reference = Program(unfused(rounded), context, native=False)
+            bodies = with_bodies(graph)
             self._bodies = Program(bodies, context, native=False)
-            self._precision = _precision_of_folding(bodies, unfused)
+            self._precision = _precision_of_folding(bodies, plain)
 
     def difference(
         self, inputs: Sequence[Any], sizes: dict[str, int], answers: Sequence[Any]
@@ -142,14 +142,6 @@ def _alone(node: Node, graph: Graph) -> Graph:
     return Graph(inputs, filter(_is_plain, results))
 
 
-def _unfused(graph: Graph) -> Graph:
-    return inline(graph, lambda node: node.subgraph, rename=False)
-
-
-def _body(node: Node) -> Graph | None:
-    return node._fusion.body if node._fusion else None
-
-
 def _values(graph: Graph) -> Iterator[Node]:
     return (x for node in graph.nodes for x in (node, *node.inputs))
 
@@ -165,10 +157,10 @@ def _low_floats(nodes: Iterable[Node]) -> set[str]:
     return {node.dtype for node in nodes} & dtypes.LOW_FLOATS
 
 
-def _precision_of_folding(bodies: Graph, unfused: Graph) -> torch.dtype:
+def _precision_of_folding(bodies: Graph, plain: Graph) -> torch.dtype:
     """A weight that is stored in 16 bits was rounded after an op was folded into it."""
     stored = _low_floats(x for x in _values(bodies) if x.is_constant)
-    is_folded = stored and unfused.op_counts() - bodies.op_counts()
+    is_folded = stored and plain.op_counts() - bodies.op_counts()
     return torch_dtype(min(stored)) if is_folded else torch.float64
 
 

@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 
 from fusion_backend.calling.results import Output
 from fusion_backend.graph import Dim, Graph, Node, dtypes
-from fusion_backend.graph.inline import inline
+from fusion_backend.graph.graph import parts_of, with_replaced
+from fusion_backend.graph.inline import unfused
 from fusion_backend.ops import LAYERS
 from fusion_backend.report import Declined, Profile, Report, TimedStep
 
@@ -59,7 +60,7 @@ def describe(
     sizes: Mapping[str, int] | None = None,
 ) -> tuple[list[Card], list[Card]]:
     """The cards before fusion and after, each after its sources."""
-    before = _cards(inline(graph, lambda node: node.subgraph, rename=False), outputs, sizes or {})
+    before = _cards(unfused(graph), outputs, sizes or {})
     after = _cards(graph, outputs, sizes or {})
 
     declined: dict[str, list[Declined]] = defaultdict(list)
@@ -73,7 +74,7 @@ def describe(
     became: dict[str, Card] = {}
     for node, card in after.items():
         if isinstance(node, Node) and card.role != "input":
-            names = [x.name for x in (node, *_inside(node)) if x.name]
+            names = [x.name for x in with_replaced(node) if x.name]
             became |= dict.fromkeys(names, card)
             card.declined = [x for name in dict.fromkeys(names) for x in declined[name]]
             card.steps = steps.pop(node.name, ())
@@ -89,7 +90,7 @@ def describe(
 
 def precision(node: Node) -> str:
     """What the node computes in: that of its layers, which its result need not have."""
-    parts = [x for x in (node, *_inside(node, bodies=True)) if not x.subgraph]
+    parts = parts_of(node)
     if any(x.op == "dequantize_rows" for part in parts for x in (part, *part.inputs)):
         return "int8"
     typed = [x for x in parts if x.op in LAYERS] or [x for x in parts if x.dtype != dtypes.TUPLE]
@@ -117,8 +118,7 @@ def _cards(
         if node.op == "getitem" or _is_weight(node):
             continue
         is_light = node.kind == "view" or node.op in _CONVERSIONS
-        parts = (node, *_inside(node))
-        weights = [x for part in parts for x in _constants(part) if x.name]
+        weights = [x for part in with_replaced(node) for x in _constants(part) if x.name]
         post_ops = node.attrs.get("post_ops")
         cards[node] = Card(
             node.name,
@@ -137,13 +137,6 @@ def _cards(
         node = graph.outputs[output.index]
         cards[name] = Card(name, "output", "output", node.dtype, *shapes(node), sources([node]))
     return cards
-
-
-def _inside(node: Node, bodies: bool = False) -> Iterator[Node]:
-    if fusion := node._fusion:
-        for inner in (fusion.body if bodies else fusion.subgraph).nodes:
-            yield inner
-            yield from _inside(inner, bodies)
 
 
 def _is_weight(node: Node) -> bool:

@@ -115,5 +115,17 @@ def every_node(graph: Graph, *, bodies: bool = True) -> Iterator[Node]:
                 yield from every_node(inner, bodies=bodies)
 
 
+def with_replaced(node: Node) -> list[Node]:
+    """The node, and all the nodes that were fused into it."""
+    return [node, *(every_node(node.subgraph, bodies=False) if node.subgraph else ())]
+
+
+def parts_of(node: Node) -> tuple[Node, ...]:
+    """What a node computes: the nodes of its body, or itself."""
+    if node._fusion is None:
+        return (node,)
+    return tuple(part for inner in node._fusion.body.nodes for part in parts_of(inner))
+
+
 def inner_graphs(node: Node) -> Collection[Graph]:
     return dict.fromkeys((node._fusion.subgraph, node._fusion.body)) if node._fusion else ()

@@ -15,6 +15,16 @@ def inline(graph: Graph, expansion: Callable[[Node], Graph | None], *, rename: b
     return graph.rewrite(_Inliner(expansion, rename).expand)
 
 
+def unfused(graph: Graph) -> Graph:
+    """The graph with each fused node replaced by the nodes that it was made from."""
+    return inline(graph, lambda node: node.subgraph, rename=False)
+
+
+def with_bodies(graph: Graph) -> Graph:
+    """The graph with each fused node replaced by its body."""
+    return inline(graph, lambda node: node._fusion.body if node._fusion else None, rename=False)
+
+
 class _Inliner:
     """No recursive closure, which would keep the nodes and their weights until a collection."""
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fusion_backend._util.decline import Decline, require
 from fusion_backend.graph.build import results_of
 from fusion_backend.graph.graph import Graph
-from fusion_backend.graph.inline import inline
+from fusion_backend.graph.inline import unfused
 from fusion_backend.graph.node import Node
 from fusion_backend.ops import OPS, dtypes
 from fusion_backend.ops.dims import Dim, Shape, Size, evaluate, names_in, product, quotient
@@ -21,7 +21,7 @@ _BATCH = Dim("batch")
 def why_rows_interact(graph: Graph) -> str | None:
     """None if row i of each output depends on row i of the inputs alone. Else why it may not."""
     try:
-        _Analysis(inline(graph, lambda node: node.subgraph, rename=False)).run()
+        _Analysis(unfused(graph)).run()
     except Decline as reason:
         return str(reason)
     return None

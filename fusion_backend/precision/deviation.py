@@ -98,7 +98,7 @@ def _work(graph: Graph, batch: Batch) -> int:
 
 def _count(node: Node, batch: Batch) -> int | None:
     """Of its numbers. None if that depends on the data."""
-    if any(name not in batch.sizes for size in dims.dims_in(node.shape) for name in size.names):
+    if not dims.names_in(node.shape) <= batch.sizes.keys():
         return None
     return int(math.prod(dims.evaluate(node.shape, batch.sizes)))
 

@@ -7,9 +7,10 @@ average pools, which read bytes and compute floats.
 from collections.abc import Collection, Iterator, Set
 
 from fusion_backend.graph import Graph, Node
+from fusion_backend.graph.graph import parts_of
 from fusion_backend.ops import POOLS
 from fusion_backend.ops.dims import dims_in
-from fusion_backend.quantization.sites import Site, parts_of
+from fusion_backend.quantization.sites import Site
 
 _MOVERS = ("max_pool", "adaptive_max_pool", "concat", "stack")
 

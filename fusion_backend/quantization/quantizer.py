@@ -15,7 +15,7 @@ from fusion_backend._util.decline import Decline, require
 from fusion_backend.amp.exemptions import excluded_names, sensitive_nodes
 from fusion_backend.errors import FusionError, OptionError, suggest
 from fusion_backend.graph import Array, Node, int8
-from fusion_backend.graph.graph import every_node
+from fusion_backend.graph.graph import every_node, parts_of, with_replaced
 from fusion_backend.ops import LOOKUPS, POOLS, QUANTIZERS
 from fusion_backend.quantization import codes, weights
 from fusion_backend.quantization.batches import Batch, Batches
@@ -23,7 +23,7 @@ from fusion_backend.quantization.calibration import observe, values_of, with_pro
 from fusion_backend.quantization.extent import Extent
 from fusion_backend.quantization.rewriting import Int8Layer, Rewriter
 from fusion_backend.quantization.settings import Settings
-from fusion_backend.quantization.sites import Site, layers_of, parts_of, site_of
+from fusion_backend.quantization.sites import Site, layers_of, site_of
 from fusion_backend.quantization.smoothing import choose_factors, layer_noise
 from fusion_backend.quantization.statistics import Statistics
 from fusion_backend.quantization.unlike_ranges import uneven_values
@@ -113,7 +113,7 @@ class Quantizer:
         names = excluded_names(graph, self._settings.excluded_sym_names or ())
         sensitive, found = sensitive_nodes(graph), {}
         for node in graph.nodes:
-            inside = [node, *(every_node(node.subgraph, bodies=False) if node.subgraph else ())]
+            inside = with_replaced(node)
             if any(x.name in names or x.op in ops for x in inside):
                 found[node.name] = "it is excluded"
             elif kept := [x for x in _readers_of_tables(inside) or inside if x.name in sensitive]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from fusion_backend.errors import OptionError
 from fusion_backend.graph import Node
+from fusion_backend.graph.graph import parts_of
 from fusion_backend.quantization.quantizer import Quantizer
 from fusion_backend.quantization.settings import Settings
-from fusion_backend.quantization.sites import parts_of
 from fusion_backend.symbol import Symbol
 
 # Rows that these produce differ so much in size that each is better off with a scale of its own.

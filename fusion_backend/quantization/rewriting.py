@@ -11,11 +11,12 @@ from dataclasses import dataclass
 
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.build import apply, placeholder
-from fusion_backend.graph.inline import inline
+from fusion_backend.graph.graph import parts_of
+from fusion_backend.graph.inline import with_bodies
 from fusion_backend.ops import LOOKUPS, QUANTIZERS
 from fusion_backend.quantization.codes import Code
 from fusion_backend.quantization.extent import Extent
-from fusion_backend.quantization.sites import Site, parts_of
+from fusion_backend.quantization.sites import Site
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Rewriter:
             return self._lookup(node, part, sources)
 
         is_flat = parts_of(node) == fusion.body.nodes  # as a layer's is, which is known by identity
-        flat = fusion.body if is_flat else inline(fusion.body, _body, rename=False)
+        flat = fusion.body if is_flat else with_bodies(fusion.body)
         body = _named_like(Graph(stand_ins, flat.replay(floats, convert)), node)
         return node.replace(
             inputs=inputs,
@@ -129,10 +130,6 @@ class Rewriter:
 
     def _stored(self, steps: Node, scales: Node, origin: Node) -> Node:
         return self._named(apply("dequantize_rows", steps, scales, dtype="float32"), origin)
-
-
-def _body(node: Node) -> Graph | None:
-    return node._fusion.body if node._fusion else None
 
 
 def _moving(node: Node, inputs: tuple[Node, ...]) -> Node:

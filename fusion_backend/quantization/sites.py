@@ -7,6 +7,7 @@ import numpy as np
 
 from fusion_backend._util.decline import Decline, require
 from fusion_backend.graph import Node, int8
+from fusion_backend.graph.graph import parts_of
 
 _WEIGHTED = ("linear", "conv", "conv_transpose")
 
@@ -29,13 +30,6 @@ class Site:
     @property
     def weight(self) -> Node:
         return self.layer.input("weight")
-
-
-def parts_of(node: Node) -> tuple[Node, ...]:
-    """What a node computes: the nodes of its body, or itself."""
-    if node._fusion is None:
-        return (node,)
-    return tuple(part for inner in node._fusion.body.nodes for part in parts_of(inner))
 
 
 def layers_of(node: Node) -> list[Node]:

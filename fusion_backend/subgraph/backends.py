@@ -9,7 +9,7 @@ from fusion_backend.config import Options
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.graph import every_node
-from fusion_backend.graph.inline import inline
+from fusion_backend.graph.inline import inline, unfused
 from fusion_backend.graph.simplify import fold_amp_casts
 from fusion_backend.report import Declined, fused_nodes
 from fusion_backend.subgraph.api import SubgraphProperty
@@ -35,7 +35,7 @@ def run_backends(graph: Graph, options: Options) -> tuple[Graph, list[str], list
     declined: list[Declined] = []
     for name, patterns in backends:
         if name == NONE:
-            graph, declined = inline(graph, lambda node: node.subgraph, rename=False), []
+            graph, declined = unfused(graph), []
         graph = fold_amp_casts(graph) if patterns else graph
         for pattern in patterns:
             if pattern.name.lower() not in disabled:

@@ -8,6 +8,7 @@ from fusion_backend._util.decline import Decline, require
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Fusion, Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
+from fusion_backend.graph.graph import every_node
 from fusion_backend.ops import OPS
 from fusion_backend.report import Declined
 from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
@@ -168,12 +169,10 @@ class _Names:
     """Hands out `op_0`, `op_1` and so on, but none that the graph has, inside fused nodes too."""
 
     def __init__(self, graph: Graph) -> None:
-        self._taken: set[str] = set()
+        nodes = (*graph.inputs, *every_node(graph, bodies=False))
+        inputs = (x for node in nodes if node.subgraph for x in node.subgraph.inputs)
+        self._taken = {node.name for node in (*nodes, *inputs)}
         self._next: dict[str, int] = {}
-        graphs = [graph]
-        for graph in graphs:
-            self._taken.update(node.name for node in (*graph.inputs, *graph.nodes))
-            graphs += [node.subgraph for node in graph.nodes if node.subgraph]
 
     def take(self, op: str) -> str:
         index = self._next.get(op, 0)

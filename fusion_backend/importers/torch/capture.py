@@ -77,9 +77,7 @@ def trace_model(
     if not isinstance(kwargs, Mapping | None):
         raise CaptureError(f"example_kwargs must be a mapping, not {type(kwargs).__name__}")
     module = inspection.find_module(model)
-    inspection.require_eval_mode(module)
-    inspection.require_unfused(module)
-    inspection.require_unquantized(module)
+    inspection.require_capturable(module)
 
     with _exporting():
         example = Example(inspection.parameters(model), args, dict(kwargs or {}))

@@ -50,32 +50,29 @@ def _scope(function: Any) -> dict[str, Any]:
     return {**variables.globals, **variables.nonlocals}
 
 
-def require_eval_mode(model: nn.Module) -> None:
-    """Running such a model once would change it, so this cannot wait for the trace."""
+def require_capturable(model: nn.Module) -> None:
+    """Running a model in training mode once would change it, so this cannot wait for the trace."""
     for path, module in model.named_modules():
+        what = f"{path or 'the model'} ({type(module).__name__})"
         if _acts_on_training(module) and module.training:
-            raise training_error(f"{path or 'the model'} ({type(module).__name__})")
-
-
-def require_unfused(model: nn.Module) -> None:
-    for path, module in model.named_modules():
+            raise training_error(what)
         if isinstance(module, StandIn):
             raise CaptureError(
                 f"{path or 'the model'} is fused already, and cannot be traced: "
                 "capture the original module"
             )
-
-
-def require_unquantized(model: nn.Module) -> None:
-    for path, module in model.named_modules():
-        weights = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        kinds = [type(module).__module__, *(type(x).__module__ for x in weights)]
-        is_stand_in = kinds[0].endswith("functional_modules")  # such as FloatFunctional
-        if not is_stand_in and any(map(_QUANTIZED.match, kinds)):
+        if _is_quantized(module):
             raise CaptureError(
-                f"{path or 'the model'} ({type(module).__name__}) is already quantized. Capture "
-                "the float model, and quantize it with precision='int8'"
+                f"{what} is already quantized. Capture the float model, and quantize it with "
+                "precision='int8'"
             )
+
+
+def _is_quantized(module: nn.Module) -> bool:
+    parts = (module, *module.parameters(recurse=False), *module.buffers(recurse=False))
+    packages = [type(x).__module__ for x in parts]
+    is_float = packages[0].endswith("functional_modules")  # such as FloatFunctional
+    return not is_float and any(map(_QUANTIZED.match, packages))
 
 
 def _acts_on_training(module: nn.Module) -> bool:

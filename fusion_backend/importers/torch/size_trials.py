@@ -61,8 +61,7 @@ class _Trials:
 
     def _shapes(self, sizes: Mapping[str, int]) -> Iterator[tuple[int, ...]]:
         for node in self.trace.graph.nodes:
-            names = (name for size in dims.dims_in(node.shape) for name in size.names)
-            if node.kind != "view" and all(name in sizes for name in names):
+            if node.kind != "view" and dims.names_in(node.shape) <= sizes.keys():
                 yield dims.evaluate(node.shape, sizes)
 
     def cost(self, sizes: Mapping[str, int]) -> int:

@@ -93,7 +93,7 @@ def _check_slices(trace: Trace, sizes: Mapping[str, int]) -> None:
             continue
         axis, *bounds = (node.attrs[name] for name in ("axis", "start", "stop", "step"))
         parts = [node.inputs[0].shape[axis], node.shape[axis], *bounds]
-        if all(name in sizes for size in dims.dims_in(parts) for name in size.names):
+        if dims.names_in(parts) <= sizes.keys():
             length, declared, start, stop, step = dims.evaluate(parts, sizes)
             if len(range(length)[start:stop:step]) != declared:
                 raise Mismatch("a slice is cut short")
