@@ -66,7 +66,7 @@ class Symbol(Definition):
         )
 
     def _keeping(self, options: Mapping[str, Any]) -> Self:
-        """With safe accumulation as an argument says, else as it was, else as a variable says."""
+        """Record safe accumulation. An argument beats the present setting, and that a variable."""
         settings = config.resolve({"safe_accumulation": options.get("safe_accumulation")})
         source = settings.sources.get("safe_accumulation")
         is_given = source == "safe_accumulation" or (source and self._safe_accumulation is None)

@@ -1,4 +1,4 @@
-"""Saying no with a reason, as patterns, converters and lowerings all do."""
+"""Declining with a reason, as patterns, converters and lowerings all do."""
 
 
 class Decline(Exception):

@@ -27,7 +27,7 @@ class LockPerProcess:
 
 
 class cached_property(Generic[_T]):
-    """That of functools has one lock for all instances, before Python 3.12."""
+    """Like that of functools, but without the lock that it has before Python 3.12."""
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

@@ -62,7 +62,7 @@ def convert_symbol(
     if cast_params_offline:
         inputs, stored = _cast_offline(graph, conversion.wanted, parameters, dtype)
         converted = Conversion(dtype, policy, exempt, stored).run(graph, inputs, results)
-        interface = _taking(interface, inputs)
+        interface = _with_input_dtypes(interface, inputs)
     declined = (*sym._declined, *_sensitive_layers(graph, sensitive, dtype))
     return dataclasses.replace(
         sym,
@@ -91,7 +91,7 @@ def _cast_offline(
     return inputs, [x for x in only_low if x.is_constant]
 
 
-def _taking(interface: Interface, inputs: Sequence[Node]) -> Interface:
+def _with_input_dtypes(interface: Interface, inputs: Sequence[Node]) -> Interface:
     """An input that has changed its dtype may still be passed in the old one."""
     specs = tuple(
         dataclasses.replace(spec, dtype=x.dtype, also=spec.dtype) if x.dtype != spec.dtype else spec

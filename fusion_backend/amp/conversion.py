@@ -25,7 +25,7 @@ class Conversion:
     def __init__(
         self, dtype: str, policy: Policy, exempt: Collection[str], stored: Collection[Node] = ()
     ) -> None:
-        """`exempt` names nodes that keep their types. The constants in `stored` are kept low."""
+        """`exempt` names nodes that keep their types. Constants in `stored` become `dtype`."""
         self._low, self._policy, self._exempt = dtype, policy, exempt
         self._stored = {x: without_sources(computed(np.asarray, x, dtype=dtype)) for x in stored}
         self._casts: dict[tuple[Node, str], Node] = {}
@@ -149,7 +149,7 @@ class Conversion:
         return found
 
     def _keeps_its_types(self, node: Node) -> bool:
-        """A fused node does if any op in it must.
+        """Whether a fused node stays unconverted, as it does if any op in it must.
 
         By default that is judged on its body: the softmax of an attention that was written out is
         no more an op of its own than that of `scaled_dot_product_attention`.
@@ -163,7 +163,7 @@ class Conversion:
         return any(policy.rule(x) is Rule.ORIGINAL for x in judged)
 
     def _mark_huge_results(self, node: Node) -> None:
-        """For a node that is left as it is. A layer or a reduction in it ends a mask."""
+        """Track huge values through an unconverted node. A layer in it ends them."""
         assert node.subgraph is not None
         inner = list(every_node(node.subgraph, bodies=False))
         reads = [*node.inputs, *(x for part in inner for x in part.inputs if x.is_constant)]

@@ -23,7 +23,7 @@ def excluded_names(graph: Graph, patterns: Iterable[str]) -> set[str]:
             known = {text for node in nodes for text in (node.name, node.module_path) if text}
             nearest = ", ".join(difflib.get_close_matches(pattern, known, cutoff=0))
             logging.getLogger("fusion_backend").warning(
-                "the excluded name %r is no node or module. The nearest: %s", pattern, nearest
+                "the excluded name %r matches no node or module. The nearest: %s", pattern, nearest
             )
         names |= found
     return names
@@ -40,8 +40,8 @@ def sensitive_nodes(graph: Graph) -> dict[str, str]:
     flat = unfused(graph)
     found = {
         "the model turns autocast off for it": [x for x in flat.nodes if x._autocast_off],
-        "its results become angles": _angle_carriers(flat),
-        "its results become ids": _id_carriers(flat),
+        "its results become angles": _nodes_feeding_angles(flat),
+        "its results become ids": _nodes_feeding_ids(flat),
     }
     return {
         node.name: reason
@@ -51,32 +51,32 @@ def sensitive_nodes(graph: Graph) -> dict[str, str]:
     }
 
 
-def _id_carriers(graph: Graph) -> set[Node]:
+def _nodes_feeding_ids(graph: Graph) -> set[Node]:
     """The nodes whose floats become integers, as far back as the nearest layer."""
-    carriers: set[Node] = set()
+    feeders: set[Node] = set()
     for node in reversed(graph.nodes):
         to_integers = node.op == "cast" and node.dtype in dtypes.INTEGERS
-        if to_integers or (node in carriers and node.op not in LAYERS):
-            carriers.update(x for x in node.inputs if x.dtype in dtypes.FLOATS)
-    return carriers
+        if to_integers or (node in feeders and node.op not in LAYERS):
+            feeders.update(x for x in node.inputs if x.dtype in dtypes.FLOATS)
+    return feeders
 
 
-def _angle_carriers(graph: Graph) -> set[Node]:
+def _nodes_feeding_angles(graph: Graph) -> set[Node]:
     """The nodes that compute the argument of a periodic function, where any rounding is too much.
 
     They reach back to the inputs, but end where a layer reads a hidden activation, and at a
     residual stream. So the network before them may still be rounded.
     """
-    hidden, carriers = _hidden_activations(graph), set[Node]()
+    hidden, feeders = _hidden_activations(graph), set[Node]()
     for node in reversed(graph.nodes):
-        if node in carriers or _is_periodic(node):
-            carriers.update(
+        if node in feeders or _is_periodic(node):
+            feeders.update(
                 x
                 for x in node.inputs
                 if x.dtype not in (*dtypes.INTEGERS, "bool")
                 and not (x in hidden and (node.op in LAYERS or _is_residual(graph, x)))
             )
-    return carriers
+    return feeders
 
 
 def _is_periodic(node: Node) -> bool:

@@ -50,7 +50,7 @@ class Policy:
         self._defaults, self._rules = self._rules, self._rules | self._asked
 
     def rule(self, node: Node) -> Rule:
-        """Never CONDITIONAL: where its condition fails, an op goes by its default."""
+        """The node's rule, with a condition resolved. Where that fails, the default holds."""
         rule = self._rules.get(node.op, Rule.FOLLOW)
         if rule is not Rule.CONDITIONAL:
             return rule

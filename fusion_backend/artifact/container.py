@@ -46,7 +46,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 @dataclass(frozen=True)
 class Tensor:
-    """To be written. Its data is asked for when its turn comes, so few are in memory at once."""
+    """A tensor to write. Its data is fetched when its turn comes, so few are in memory at once."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -97,7 +97,7 @@ def raw_bytes(array: Array) -> memoryview:
 def _replacing(path: StrPath) -> Iterator[BinaryIO]:
     """A reader finds the old file or the whole of the new one, after a power cut too."""
     target = Path(os.path.realpath(path))
-    expect(target.is_file() or not target.exists(), "something that is no file has that name")
+    expect(target.is_file() or not target.exists(), "something other than a file has that name")
     temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with temporary.open("xb") as file:
@@ -131,7 +131,7 @@ class _Header:
 
 
 def read(path: StrPath) -> Contents:
-    """Into memory of this process alone, where large tables get huge pages."""
+    """Read a file into this process's own memory, where large tables get huge pages."""
     with _opened(path) as (descriptor, size):
         header = _read_header(descriptor, size)
         data, start = native.allocate(size - len(header.raw)), 0
@@ -154,7 +154,7 @@ def seal(path: StrPath) -> int:
 
 
 def map_sealed(descriptor: int) -> Contents:
-    """Of what `seal` gave. All the processes that map it share its pages."""
+    """Map the copy that `seal` made. All the processes that map it share its pages."""
     try:
         seals = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
     except OSError:
@@ -229,7 +229,7 @@ def _read_header(descriptor: int, size: int) -> _Header:
 
 def _check_version(version: Any) -> None:
     is_number = isinstance(version, str) and re.fullmatch("[1-9][0-9]{0,8}", version)
-    expect(is_number, f"its format version is {version!r}, which is no version")
+    expect(is_number, f"its format version is {version!r}, which is not a version number")
     expect(
         int(version) <= VERSION,
         f"its format version {version} is newer than {VERSION}, the last that this release "

@@ -96,12 +96,12 @@ class GraphReader:
     def _referred(self, references: Sequence[Json], known: Sequence[Node]) -> tuple[Node, ...]:
         for x in references:
             exists = x in self._constants if type(x) is str else x in range(len(known))
-            expect(exists, f"it reads {x!r}, which is no constant and no earlier value")
+            expect(exists, f"it reads {x!r}, which is neither a constant nor an earlier value")
         return tuple([self._constants[x] if type(x) is str else known[x] for x in references])
 
     def _node(self, entry: Json, name: str, known: Sequence[Node], depth: int) -> Node:
         op, given = part(entry, "op", str), part(entry, "attrs", dict)
-        expect(op not in ("input", "constant"), f"{op!r} is no op")
+        expect(op not in ("input", "constant"), f"{op!r} is not an op")
         inputs = self._referred(part(entry, "inputs", list), known)
         fusion = self._fusion(entry["fusion"], name, op, depth) if "fusion" in entry else None
         attrs: dict[str, Any]

@@ -110,7 +110,7 @@ def reading(path: StrPath, descriptor: int | None = None) -> Iterator[Definition
 
 @contextlib.contextmanager
 def _blaming_the_file() -> Iterator[None]:
-    """The checksum was right, so the file was made this way, and a check of ours may lack words."""
+    """The checksum was right, so the file was written this way: any failure is its fault."""
     try:
         yield
     except (FusionError, MemoryError):

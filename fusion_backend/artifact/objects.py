@@ -14,7 +14,7 @@ _MAX_DEPTH = 8  # of objects within objects, which may well refer to one another
 
 
 def encode_frozen(value: Any) -> Json:
-    """A value that a call's is compared with."""
+    """Encode a frozen argument, with which each call's value is compared."""
     return values.encode(value, lambda x: {"described": dataclasses.astuple(Described.of(x))})
 
 

@@ -158,7 +158,7 @@ def _encode_argument(argument: Argument, arguments: Arguments) -> Json:
     content: dict[str, Json] = {"name": argument.name}
     if isinstance(argument, Frozen):
         content["value"] = encode_frozen(argument.value)
-        # What cannot be told from its like can still be left out, if it is the default.
+        # A value that the file cannot identify can still be left out, if it is the default.
         can_be_given = same_value(argument.value, decode_object(content["value"]))
         expect(
             can_be_given or same_value(arguments._default(argument.name), argument.value),
@@ -192,7 +192,7 @@ def _decode_argument(entry: Json) -> Argument:
     if kind == "fields":
         fields = part(content, "fields", dict)
         return Fields(name, {key: _decode_argument(x) for key, x in fields.items()})
-    expect(kind == "entries", f"{kind!r} is no kind of argument")
+    expect(kind == "entries", f"{kind!r} is not a kind of argument")
     entries = {values.decode(k): _decode_argument(x) for k, x in part(content, "entries", list)}
     absent = frozenset(values.decode(content["absent"]))
     ordered = typed(content.get("ordered", False), bool, "'ordered'")
@@ -263,7 +263,7 @@ def _decode_result(entry: Json) -> Result:
         return _OUTPUTS[kind](typed(content, int, "an output"))
     if kind == "fixed":
         return Fixed(decode_object(content))
-    expect(kind in _CONTAINERS, f"{kind!r} is no kind of result")
+    expect(kind in _CONTAINERS, f"{kind!r} is not a kind of result")
     cls, style = _CONTAINERS[kind]
     parts = {decode_object(key): _decode_result(x) for key, x in typed(content, list, "a result")}
     are_named = cls not in (Record, NamedItems) or all(type(key) is str for key in parts)

@@ -21,9 +21,9 @@ _COLLECTIONS = {"list": list, "set": set, "frozenset": frozenset}
 _JSON_NAMES = {dict: "an object", list: "an array", str: "text", int: "a whole number"}
 
 
-def expect(condition: object, complaint: str) -> None:
+def expect(condition: object, message: str) -> None:
     if not condition:
-        raise ArtifactError(complaint)
+        raise ArtifactError(message)
 
 
 def typed(value: Json, kind: type[_T], what: str) -> _T:
@@ -49,7 +49,7 @@ def _unwritable(value: Any) -> NoReturn:
 
 
 def unknown(kind: str, content: Json) -> NoReturn:
-    raise ArtifactError(f"{kind!r} is no kind of value that may stand here")
+    raise ArtifactError(f"{kind!r} is not a kind of value that may stand here")
 
 
 def encode(value: Any, other: Callable[[Any], Json] = _unwritable) -> Json:
@@ -119,6 +119,6 @@ def decode_shape(owner: Json) -> Shape:
     shape = tuple([n if type(n) is int else decode_dim(n) for n in part(owner, "shape", list)])
     expect(
         all(isinstance(n, Dim) or (type(n) is int and n >= 0) for n in shape),
-        f"{list(shape)} is no shape",
+        f"{list(shape)} is not a shape",
     )
     return shape

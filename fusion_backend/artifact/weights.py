@@ -20,7 +20,7 @@ def encode_dtype(node: Node) -> str:
 
 def decode_dtype(owner: Json) -> str:
     dtype = part(owner, "dtype", str)
-    expect(_is_known(dtype), f"{dtype!r} is no dtype")
+    expect(_is_known(dtype), f"{dtype!r} is not a dtype")
     return dtype
 
 
@@ -68,12 +68,12 @@ def decode_constant(entry: Json, tensors: Mapping[str, Array]) -> Node:
     name, dtype = part(entry, "tensor", str), decode_dtype(entry)
     expect(name in tensors, f"it lacks the tensor {name!r}")
     array = tensors[name]
-    complaint = f"the tensor {name!r} is {array.dtype}{list(array.shape)}, which holds no {dtype}"
-    expect(dtype not in (dtypes.TUPLE, dtypes.SCALAR), complaint)
+    message = f"the tensor {name!r} is {array.dtype}{list(array.shape)}, which holds no {dtype}"
+    expect(dtype not in (dtypes.TUPLE, dtypes.SCALAR), message)
     if dtype.startswith("complex"):
-        expect(array.shape[-1:] == (2,) and array.dtype == np.finfo(dtype).dtype, complaint)
+        expect(array.shape[-1:] == (2,) and array.dtype == np.finfo(dtype).dtype, message)
         array = array.view(dtype)[..., 0]
-    expect(array.dtype == dtypes.storage(dtype), complaint)
-    expect(dtype != "bool" or array.view(np.uint8).max(initial=0) <= 1, complaint)
+    expect(array.dtype == dtypes.storage(dtype), message)
+    expect(dtype != "bool" or array.view(np.uint8).max(initial=0) <= 1, message)
     array = array.view(dtypes.numbers(dtype))
     return Node("constant", (), {}, dtype, array.shape, part(entry, "name", str), _data=array)

@@ -28,7 +28,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Frozen:
-    """A value that is no tensor, and so became part of the graph."""
+    """An argument that is not a tensor, and so became part of the graph."""
 
     name: str
     value: Any
@@ -38,7 +38,7 @@ class Frozen:
             given = "a tensor" if is_tensor(value) else repr(value)
             raise InputError(
                 f"argument {self.name!r} is {given}, but it was {self.value!r} in the example, "
-                "and what is no tensor is frozen. Capture again to use another value"
+                "and only tensors may change, so it is frozen. Capture again to use another value"
             )
 
 
@@ -136,7 +136,7 @@ Argument: TypeAlias = Tensor | Frozen | Items | Entries | Fields
 
 @dataclass(frozen=True, repr=False)
 class Described:
-    """What a file keeps of a value that it cannot hold. Only `text` can tell it from its like."""
+    """What a file keeps of a value that it cannot hold. Only `text` tells two of a kind apart."""
 
     kind: str
     text: str
@@ -216,7 +216,7 @@ class Arguments:
 
     @property
     def bare_count(self) -> int | None:
-        """The count n such that n positional arguments are the graph's inputs as they come."""
+        """The number of arguments, if passed by position they are exactly the graph's inputs."""
         try:
             steps = self._match(len(self.given), [])
         except InputError:

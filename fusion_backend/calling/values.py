@@ -1,4 +1,4 @@
-"""Inputs that come from a file, a request or nowhere, and not from the caller's own code."""
+"""Inputs that are read from a file or a request, or are made up, rather than passed by code."""
 
 import inspect
 import itertools

@@ -1,4 +1,4 @@
-"""Where two forms of one model part ways, node by node."""
+"""Comparing two forms of one model, node by node."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -165,7 +165,7 @@ def _is_rounding(node: Node) -> bool:
 
 
 def _with_folded_quantize(node: Node) -> Graph | None:
-    """Bytes have no partner in the reference, so the floats before them must be seen."""
+    """The reference has no int8 values, so open a node that gives them to see its floats."""
     is_folded = node.subgraph and any(x.op == "quantize" for x in node.subgraph.outputs)
     return node.subgraph if is_folded else None
 

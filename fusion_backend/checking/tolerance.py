@@ -1,8 +1,8 @@
-"""Telling a wrong answer from one that was rounded differently.
+"""Telling a wrong answer from one that was rounded differently, by stochastic arithmetic.
 
-No fixed tolerance can: one that lets `floor`, a cancellation or an int8 step through lets a lost
-factor through too. So the reference is run again with noise of a few roundings on each operator,
-and each element may differ by a small multiple of what that noise does to it.
+No fixed tolerance can do that: one that is wide enough for `floor`, a cancellation or an int8 step
+also passes a missing factor. So the reference is run again in trials, with noise of a few roundings
+on each operator. Each element may differ by a small multiple of what that noise does to it.
 """
 
 import math
@@ -20,22 +20,22 @@ from fusion_backend._util.torch_internals import (
     tree_map_only,
 )
 from fusion_backend.checking import closeness
-from fusion_backend.checking.readings import (
+from fusion_backend.checking.special_values import (
     SIXTEEN_BITS,
     UNROUNDED_TRIAL,
-    OtherAttention,
+    AlternativeAttention,
     Unrounded,
-    other_result,
+    alternative_result,
 )
 
 _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
-# Where the roundings are the same, a float32 error can tip one that is near a tie. This noise is
+# Where the roundings are the same, a float32 error can flip one that is near a tie. This noise is
 # far above that error, so that the trials find each such tie, and far below a rounding's own step.
 _TIE_NOISE = 2**-14
 _INT8_NOISE = 2**-5  # a few steps, for a value of the usual size
 _MARGIN = 4
 _TRIALS = 32
-_EXACT_SUM_TRIAL, _LANDING_TRIAL = 2, 9
+_EXACT_SUM_TRIAL, _SNAPPING_TRIAL = 2, 9
 _SIXTEEN_BIT_TRIALS = 256  # such noise reaches far, and seldom finds a narrow step within its reach
 
 _EXACT = frozenset(
@@ -105,7 +105,7 @@ class Reference:
         is_wide = self._trials == UNROUNDED_TRIAL and self._precision in SIXTEEN_BITS
         mode = Unrounded() if is_wide else _Noise(self._trials, self._precision, self._least_noise)
         try:
-            with mode, OtherAttention(self._trials):
+            with mode, AlternativeAttention(self._trials):
                 noisy = self._compute()
         except (IndexError, RuntimeError):  # the noise moved an id out of its table
             return
@@ -124,36 +124,38 @@ class _Bounds:
             sizes, tiny = _magnitudes(value), max(tiny, torch.finfo(value.dtype).tiny)
             self.last_bits = noise * (sizes + sizes.median()) + tiny
         self.allowed = self.last_bits  # the distance from `value`, which is always finite
-        self._losses = torch.zeros(())  # how many trials gave another NaN or infinity
+        self._nonfinite_trials = torch.zeros(())  # how many trials gave another NaN or infinity
         # The finite ones among `value` and its trials span a range, which is NaN while it is empty.
         self._low = self._high = torch.tensor(math.nan, dtype=torch.float64)
-        self._falls = self._rises = torch.tensor(False)  # whether one was -inf, or inf
+        self._neginf = self._posinf = torch.tensor(False)  # whether one was -inf, or inf
 
     def widen(self, trial: Tensor) -> None:
         distance = _distance(trial, self.value)
         self.allowed = self.allowed.maximum(_MARGIN * distance.nan_to_num(posinf=0))
         if self.value.dtype not in _NOISE:
             return
-        self._losses = self._losses + (~trial.isfinite() & (distance > 0))
+        self._nonfinite_trials = self._nonfinite_trials + (~trial.isfinite() & (distance > 0))
         for x in (self.value, trial):
             finite = x.nan_to_num(math.nan, math.nan, math.nan)
             self._low, self._high = self._low.fmin(finite), self._high.fmax(finite)
-            self._falls, self._rises = self._falls | x.isneginf(), self._rises | x.isposinf()
+            self._neginf, self._posinf = (self._neginf | x.isneginf(), self._posinf | x.isposinf())
 
     def excuses(self, answer: Tensor, trials: int) -> Tensor:
-        """Where no distance can judge, since `value` or a trial is NaN or infinite.
+        """The elements that pass although they are far, since `value` or a trial is not finite.
 
         A trial's NaN or infinity excuses another. A number must lie near those of the trials, or
         on the way from them to their infinity.
         """
-        is_lost = self._losses > 0
+        is_lost = self._nonfinite_trials > 0
         if self.value.dtype not in _NOISE or (self.value.isfinite().all() and not is_lost.any()):
             return torch.tensor(False)
-        low, high, has_pole = self._low.double(), self._high.double(), self._falls | self._rises
+        low, high, has_pole = (self._low.double(), self._high.double(), self._neginf | self._posinf)
         # Few trials may be left, which show too little of the noise. So half the digits must agree.
         reach = _MARGIN * (high - low + math.sqrt(self._noise) * low.abs().maximum(high.abs()))
-        is_near = (self._falls | (answer >= low - reach)) & (self._rises | (answer <= high + reach))
-        is_unknown = has_pole | (self._losses > trials * 3 / 4) | self.value.isnan()
+        is_near = (self._neginf | (answer >= low - reach)) & (
+            self._posinf | (answer <= high + reach)
+        )
+        is_unknown = has_pole | (self._nonfinite_trials > trials * 3 / 4) | self.value.isnan()
         has_crossed = has_pole & (low < 0) & (high > 0)  # and so may come from either side
         is_lost = is_lost | (has_pole & ~low.isnan())  # a 0 within the noise may have either sign
         return torch.where(answer.isfinite(), (is_near & is_unknown) | has_crossed, is_lost)
@@ -175,7 +177,7 @@ class _Noise(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
-        if (other := other_result(self._trial, name, func, args, kwargs)) is not None:
+        if (other := alternative_result(self._trial, name, func, args, kwargs)) is not None:
             return other
         is_exact = name in _EXACT and self._precision == torch.float64
         if is_exact or func.is_view or name == "_unsafe_view":
@@ -185,15 +187,15 @@ class _Noise(TorchDispatchMode):  # type: ignore[misc]
             if self._trial == _EXACT_SUM_TRIAL:  # an answer may be more exact than torch's
                 return _in_float64(func, args, kwargs)
             # The error of a sum follows its terms, which may be far larger than the sum is.
-            args = tree_map_only(Tensor, self._shaken, args)
+            args = tree_map_only(Tensor, self._perturbed, args)
         result, terms = func(*args, **kwargs), None
-        if self._trial == _LANDING_TRIAL and name in ("sum", "mean") and args[0].dtype in _NOISE:
+        if self._trial == _SNAPPING_TRIAL and name in ("sum", "mean") and args[0].dtype in _NOISE:
             terms = func(args[0].abs(), *args[1:], **kwargs)  # they may cancel to just 0
         for x in _floats(result):
-            x.copy_(self._shaken(x, name, terms))
+            x.copy_(self._perturbed(x, name, terms))
         return result
 
-    def _shaken(self, x: Tensor, op: str = "", terms: Tensor | None = None) -> Tensor:
+    def _perturbed(self, x: Tensor, op: str = "", terms: Tensor | None = None) -> Tensor:
         if x.dtype not in _NOISE or not x.numel():
             return x
         sizes, level = _magnitudes(x if terms is None else terms), max(_NOISE[x.dtype], self._least)
@@ -208,14 +210,14 @@ class _Noise(TorchDispatchMode):  # type: ignore[misc]
             sizes.masked_fill_((x == x.round()) & (sizes < 2**16) & (sizes > 0), 0)
         reach = level * sizes
         noise = reach * torch.empty(x.shape).uniform_(-1, 1, generator=self._generator)
-        if self._trial == _LANDING_TRIAL:  # where one tanh is nearly -1, another is just that
+        if self._trial == _SNAPPING_TRIAL:  # one kernel's tanh is nearly -1, and another's exactly
             noise = torch.where((gap := x.round() - x).abs() <= reach, gap, 0)
         largest = torch.finfo(x.dtype).max  # a mask of that size must not become infinite
-        shaken = (x + noise).clamp(-largest, largest)
+        perturbed = (x + noise).clamp(-largest, largest)
         if self._precision in SIXTEEN_BITS and self._trial % 2:
-            rounded = shaken.to(self._precision)  # and so may land on a tie, or on a pole
-            shaken = torch.where(rounded.isfinite(), rounded, shaken)
-        return torch.where(x.isfinite(), shaken.to(x.dtype), x)
+            rounded = perturbed.to(self._precision)  # and so may land on a tie, or on a pole
+            perturbed = torch.where(rounded.isfinite(), rounded, perturbed)
+        return torch.where(x.isfinite(), perturbed.to(x.dtype), x)
 
 
 def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ shared and layers merged, so the outputs of the real program are checked too.
 
 A tolerance as wide as the roundings of 16 bits or int8 would hide an error of several per cent.
 So there each node is checked, fused or not, and torch makes the same roundings as it does. The
-outputs cannot be held so closely, since one rounding that tips the other way tips others in turn.
+outputs get a wider tolerance, since one rounding that goes the other way changes later ones too.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fusion_backend.calling.tensors import is_torch, to_array
-from fusion_backend.checking.readings import Unrounded
+from fusion_backend.checking.special_values import Unrounded
 from fusion_backend.checking.tolerance import Reference
 from fusion_backend.errors import FusionError
 from fusion_backend.fallback.arrays import to_tensor, torch_dtype
@@ -32,7 +32,7 @@ class Verifier:
     """Runs as `program` does, and raises where that differs from the unfused graph in torch."""
 
     def __init__(self, graph: Graph, program: Program, theirs: Context) -> None:
-        # One of its own, so that the report shows none of this.
+        # It has a context of its own, so that the report shows none of this.
         self._context = context = Context(theirs.options, theirs.check_shapes)
         self._graph, self._program = graph, program
         plain = unfused(graph)
@@ -65,7 +65,7 @@ class Verifier:
                 answers = alone.run(given, dict(found_sizes), True)
                 difference = check.difference(given, found_sizes, answers)
             if difference := difference or check.difference_of_bodies(given, found_sizes):
-                raise FusionError(_blame(node, difference[1]))
+                raise FusionError(_error_message(node, difference[1]))
 
         if (whole := self._whole) is None:  # a random draw, or an op's effect, must happen once
             outputs = found[len(self._kept) :]
@@ -117,7 +117,7 @@ class _Check:
     def difference_of_bodies(
         self, inputs: Sequence[Any], sizes: dict[str, int]
     ) -> tuple[int, str] | None:
-        """Hold bodies in 16 bits to their subgraphs, with the roundings left out of both."""
+        """Compare 16-bit bodies with their subgraphs, with the roundings left out of both."""
         if self._bodies is None:
             return None
 
@@ -176,7 +176,7 @@ def _tensor(value: Any) -> Any:
     return value if is_torch(value) else to_tensor(value)
 
 
-def _blame(node: Node, difference: str) -> str:
+def _error_message(node: Node, difference: str) -> str:
     where = f" ({node.module_path})" if node.module_path else ""
     if node._fusion is None:
         return f"FUSION_VERIFY: {node.name}{where} differs from torch: it {difference}"

@@ -1,4 +1,4 @@
-"""What there is to say about each node, before fusion and after."""
+"""A card of facts for each node, before fusion and after."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ class Card:
         return sum(step.seconds for step in self.steps)
 
     @property
-    def likeness(self) -> Hashable:
+    def signature(self) -> Hashable:
         """Equal for nodes that one box may stand for."""
         return self.op, self.role, self.precision, self.shape, self.post_ops, self.family
 

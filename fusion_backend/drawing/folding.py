@@ -16,14 +16,14 @@ import numpy as np
 
 from fusion_backend.drawing.cards import Card
 
-_FEWEST_ABREAST = 3
-_FEWEST_HIDDEN = 3  # boxes, for a run to be worth its frame
+_MIN_PARALLEL = 3
+_MIN_HIDDEN = 3  # boxes, for a run to be worth its frame
 
 
 @dataclass(eq=False)
 class Box:
     cards: list[Card]
-    abreast: int = 1  # how many of the cards stand side by side
+    copies: int = 1  # how many of the cards stand side by side
     sources: list["Box"] = field(default_factory=list)
 
 
@@ -59,7 +59,7 @@ def _side_by_side(cards: Sequence[Card]) -> list[Box]:
     numbers: dict[Hashable, int] = {}
 
     def number(card: Card, neighbours: Iterator[int]) -> int:
-        return numbers.setdefault((card.likeness, *sorted(neighbours)), len(numbers))
+        return numbers.setdefault((card.signature, *sorted(neighbours)), len(numbers))
 
     readers = defaultdict(list)
     above: dict[Card, int] = {}
@@ -77,7 +77,7 @@ def _side_by_side(cards: Sequence[Card]) -> list[Box]:
     boxes = []
     for card in cards:
         group = alike[above[card], below[card]]
-        if len(group) < _FEWEST_ABREAST:
+        if len(group) < _MIN_PARALLEL:
             boxes.append(Box([card]))
         elif card is group[0]:
             boxes.append(Box(group, len(group)))
@@ -123,7 +123,7 @@ def _bands(boxes: Sequence[Box]) -> Iterator[Band]:
         start, length, repeats = run
         end = start + length * repeats
         block = [
-            Box([card for box in boxes[at:end:length] for card in box.cards], boxes[at].abreast)
+            Box([card for box in boxes[at:end:length] for card in box.cards], boxes[at].copies)
             for at in range(start, start + length)
         ]
         yield from _bands(boxes[:start])
@@ -136,12 +136,12 @@ def _bands(boxes: Sequence[Box]) -> Iterator[Band]:
 def _best_run(boxes: Sequence[Box]) -> tuple[int, int, int] | None:
     """The start, the block's length and the repeats of the run that hides most boxes."""
     numbers: dict[Hashable, int] = {}
-    keys = ((x.cards[0].likeness, x.abreast, *x.cards[0].weights.values()) for x in boxes)
+    keys = ((x.cards[0].signature, x.copies, *x.cards[0].weights.values()) for x in boxes)
     labels = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
     place = {box: index for index, box in enumerate(boxes)}
     sources = [[place.get(x, -1) for x in box.sources] for box in boxes]
 
-    best, most = None, _FEWEST_HIDDEN - 1
+    best, most = None, _MIN_HIDDEN - 1
     for length in range(1, len(boxes) // 2 + 1):
         same = np.concatenate([[False], labels[:-length] == labels[length:], [False]])
         stretches = np.flatnonzero(same[1:] != same[:-1]).reshape(-1, 2)

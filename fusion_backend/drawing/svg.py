@@ -13,7 +13,7 @@ from fusion_backend.drawing.layout import FRAME_BOTTOM, FRAME_TOP, MARGIN, Cell,
 COLOURS = 10  # graph.css has a class for each
 _LETTER, _SMALL_LETTER = 7.25, 6.35  # widths in the monospace fonts of graph.css
 _PADDING = 9.0
-_MOST_LETTERS = 34
+_MAX_LETTERS = 34
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -51,7 +51,7 @@ class Drawing:
             title = _summary([x.name for x in box.cards])
         else:
             title = " + ".join([short_op(card.op), *card.post_ops])
-        title = _cut(title) + (f" {_TIMES}{box.abreast}" if box.abreast > 1 else "")
+        title = _cut(title) + (f" {_TIMES}{box.copies}" if box.copies > 1 else "")
         seconds = sum(x.seconds for x in box.cards)
         if not self.is_detailed or (card.role == "view" and not seconds):
             return [(title, _short_dtype(card.precision))]
@@ -83,7 +83,7 @@ class Drawing:
         SubElement(node, "title").text = "\n".join(filter(None, tip))
 
         corner = min(height / 2, 14) if card.role in ("input", "output") else 5
-        for shift in (5, 2.5, 0) if box.abreast > 1 else (0,):
+        for shift in (5, 2.5, 0) if box.copies > 1 else (0,):
             _add(node, "rect", "body", x=shift, y=-shift, width=width, height=height, rx=corner)
         if self.seconds and (seconds := sum(x.seconds for x in box.cards)):
             length = (width - 2 * _PADDING) * seconds / self.seconds
@@ -148,9 +148,9 @@ def _summary(names: Sequence[str]) -> str:
 
 
 def _cut(text: str) -> str:
-    if len(text) <= _MOST_LETTERS:
+    if len(text) <= _MAX_LETTERS:
         return text
-    return text[: _MOST_LETTERS - 1] + "\N{HORIZONTAL ELLIPSIS}"
+    return text[: _MAX_LETTERS - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
 
 def _path(route: Sequence[Cell]) -> str:

@@ -1,4 +1,4 @@
-"""Which of dynamo's graphs can leave torch at all.
+"""Which of dynamo's graphs can be fused at all.
 
 Dynamo guards on all that is asked here, so one answer holds for every call of a graph.
 """

@@ -41,19 +41,19 @@ class CompiledGraph:
         self._templates: list[tuple[list[float], Template]] = []
         self._lock = LockPerProcess()
         self._logged: set[str] = set()
-        self._refusal = ""  # why no call can be fused
-        self._no_more = ""  # why no further template can be made
+        self._why_not_fused = ""  # why no call can be fused
+        self._why_no_template = ""  # why no further template can be made
         try:
             require(not needs_gradients(module.graph), _NEEDS_GRADIENTS)
             admit(module.graph, example_inputs)
             self._inputs = Inputs(module.graph, example_inputs)
             self._split = split(module, self._inputs)
         except Decline as reason:
-            self._refusal = str(reason)
+            self._why_not_fused = str(reason)
 
     def run(self, *args: Any) -> Any:
-        if self._refusal:
-            return self._run_in_torch(args, self._refusal)
+        if self._why_not_fused:
+            return self._run_in_torch(args, self._why_not_fused)
         try:
             return self._split.tail(args, self._run_fused(args))
         except Decline as decline:
@@ -62,7 +62,7 @@ class CompiledGraph:
             reason, is_lasting = str(error), True
         result = self._run_in_torch(args, reason)
         if is_lasting:  # only now is it known that the fault was not in this call's values
-            self._no_more = reason
+            self._why_no_template = reason
         return result
 
     def _run_fused(self, args: Sequence[Any]) -> Any:
@@ -85,7 +85,7 @@ class CompiledGraph:
         return self._run_fused(args)
 
     def _trace(self, data: list[Any], weights: list[Any], floats: list[float]) -> Template:
-        require(not self._no_more, self._no_more)
+        require(not self._why_no_template, self._why_no_template)
         require(len(self._templates) < _MAX_TEMPLATES, "its numbers or sizes vary too much")
         inputs = self._inputs
         trace = trace_model(

@@ -20,8 +20,8 @@ from fusion_backend.dynamo.admission import fake_value
 class Inputs:
     """The core takes data, then a tensor for each loose size, then weights, then floats.
 
-    A loose size is an integer that is no dimension of an input. It travels as the length of an
-    empty tensor, and so is a free dimension like any other.
+    A loose size is an integer that is not a dimension of any input. It is passed as the length of
+    an empty tensor, and so is a free dimension like any other.
     """
 
     def __init__(self, graph: fx.Graph, example_inputs: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Running nodes in torch. This module is the runtime's only door to it.
+"""Running nodes in torch. This module is the runtime's only way to torch.
 
 Torch is imported when one of these functions is first called, so a native model never needs it.
 """

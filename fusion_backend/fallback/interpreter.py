@@ -93,7 +93,7 @@ def _needs_plain_layout(node: Node) -> bool:
 
 
 def _laid_out(value: Any) -> Any:
-    """A tensor as a new one lies in memory. Capture drops the calls that make it so."""
+    """The tensor, contiguous and with no offset. Capture drops the calls that made it so."""
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return value
     is_ready = value.is_contiguous() and not value.storage_offset()
@@ -120,7 +120,7 @@ def run_graph(graph: Graph, inputs: Sequence[Any], sizes: dict[str, int]) -> lis
 
 
 def evaluate_constant(node: Node, safe: bool) -> Array | list[Array] | None:
-    """For folding. What fails, or is no plain tensor, is left for the call."""
+    """The value to fold the node to. None if it fails, or if its result is not a plain tensor."""
     try:
         value = evaluate(node, [to_tensor(c.value, c.dtype) for c in node.inputs], {}, safe)
         return to_array(value) if isinstance(value, Tensor) else [*map(to_array, value)]

@@ -1,4 +1,4 @@
-"""Making nodes. The view helpers give the shortest spelling, which may be no new node at all."""
+"""Making nodes. The view helpers simplify as they go, and may return the node that they got."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Whether a graph means anything, by the entries of the op table.
+"""The graph verifier, which checks each node against its entry in the op table.
 
 A graph from a file is checked when it is loaded, and a lowered one after each rewrite in the tests.
 Sizes are arbitrary arithmetic, so shapes are checked again on numbers, whenever a plan is made.
@@ -31,7 +31,7 @@ def check_structure(graph: Graph, free: Collection[str], ops: Mapping[str, Op] =
     """`free` names the inputs' free dimensions."""
     for node in graph.inputs:
         if node.dtype in _NO_TENSORS:
-            raise Inconsistent(f"the input {node.name!r} is no tensor")
+            raise Inconsistent(f"the input {node.name!r} is not a tensor")
     known = set(free)
     for node in every_node(graph):
         names = dims.names_in([node.shape, node.attrs])
@@ -65,7 +65,7 @@ def _fault(node: Node, ops: Mapping[str, Op]) -> str | None:
     if "zero_point" in node.attrs:
         limits = np.iinfo((node if node.op == "quantize" else node.inputs[0]).dtype)
         if not limits.min <= node.attrs["zero_point"] <= limits.max:
-            return f"its zero point is no {limits.dtype}: {node.attrs['zero_point']!r}"
+            return f"its zero point does not fit {limits.dtype}: {node.attrs['zero_point']!r}"
     return None
 
 
@@ -116,7 +116,7 @@ def _dtypes_fit(node: Node, entry: Op) -> bool:
 
 
 class ShapeCheck:
-    """Called with the sizes of a call. What depends on any other size is left out.
+    """Checks shapes at the sizes of a call, and skips those that depend on other sizes.
 
     Given a Dim for each name, it finds what is wrong at every size.
     """
@@ -129,7 +129,7 @@ class ShapeCheck:
             if node._fusion or node.op == "getitem":
                 pairs = ((a.shape, b.shape) for a, b in _same_values(node))
                 self._equal |= {pair: node for pair in pairs if pair[0] != pair[1]}
-            if (op := _computer(node)).op in ALL_OPS and node.dtype != dtypes.TUPLE:
+            if (op := _producer(node)).op in ALL_OPS and node.dtype != dtypes.TUPLE:
                 kinds[repr((op.op, node.attrs, _sizes_of(node)))] = node
         self._nodes = [(node, dims.names_in(_sizes_of(node))) for node in kinds.values()]
 
@@ -146,13 +146,13 @@ class ShapeCheck:
             raise Inconsistent(f"node {node.name!r} ({node.op}): {error}") from None
 
 
-def _computer(node: Node) -> Node:
+def _producer(node: Node) -> Node:
     """The node whose op gives the value."""
     return node.inputs[0] if node.op == "getitem" else node
 
 
 def _sizes_of(node: Node) -> list[Any]:
-    return [node.shape, _computer(node).attrs, *(x.shape for x in _computer(node).inputs)]
+    return [node.shape, _producer(node).attrs, *(x.shape for x in _producer(node).inputs)]
 
 
 def _same_values(node: Node) -> Iterator[tuple[Node, Node]]:
@@ -166,7 +166,7 @@ def _same_values(node: Node) -> Iterator[tuple[Node, Node]]:
 
 
 def _check_shape(node: Node, sizes: Mapping[str, Any]) -> None:
-    entry = ALL_OPS[_computer(node).op]
+    entry = ALL_OPS[_producer(node).op]
     shape, attrs, *inputs = dims.evaluate(_sizes_of(node), sizes)
     for each in (shape, *inputs):
         is_whole = all(WHOLE.accepts(size) and dims.at_most(0, size) for size in each)
@@ -175,7 +175,7 @@ def _check_shape(node: Node, sizes: Mapping[str, Any]) -> None:
     for name, value in attrs.items():
         check(entry.attrs[name].accepts(value), "its {} cannot be {!r}", name, value)
         if name in ("value", "min", "max") and not isinstance(value, dims.Dim | None):
-            check(_holds(node, value), "its {} is no {}: {}", name, node.dtype, value)
+            check(_holds(node, value), "its {} does not fit {}: {}", name, node.dtype, value)
     found = entry.shape(shape, *inputs, **attrs)
     found = found[node.attrs["index"]] if node.op == "getitem" else found
     check(alike(found, shape), "it gives the shape {}, not {}", found, shape)

@@ -51,7 +51,7 @@ class Graph:
         return node in self._output_set
 
     def is_private(self, node: Node) -> bool:
-        """Whether the value has one reader and is no output, and so may vanish with that reader."""
+        """Whether the value has one reader and is not an output, and so may be fused away."""
         return len(self.readers(node)) == 1 and not self.is_output(node)
 
     def stays_inside(self, node: Node, members: set[Node]) -> bool:
@@ -107,7 +107,7 @@ class Graph:
 
 
 def every_node(graph: Graph, *, bodies: bool = True) -> Iterator[Node]:
-    """With those in the subgraphs of fused nodes, and by default in their bodies."""
+    """The graph's nodes, and those in fused nodes' subgraphs and, by default, their bodies."""
     for node in graph.nodes:
         yield node
         for inner in inner_graphs(node):

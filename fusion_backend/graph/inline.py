@@ -26,7 +26,7 @@ def with_bodies(graph: Graph) -> Graph:
 
 
 class _Inliner:
-    """No recursive closure, which would keep the nodes and their weights until a collection."""
+    """A class, as a recursive closure is a reference cycle that would keep the weights alive."""
 
     def __init__(self, expansion: Callable[[Node], Graph | None], rename: bool) -> None:
         self._expansion, self._rename = expansion, rename

@@ -1,8 +1,8 @@
-"""Whether the rows of a batch are computed apart, so that requests can be stacked into one call.
+"""Whether the rows of a batch are independent, so that requests can be stacked into one call.
 
 Every input is taken to have the same number of rows, on axis 0. A value is then either the same
 for any batch, or has one axis along which each place belongs to one row. An op keeps that up if it
-carries the axis through untouched. What cannot be shown to do so is refused.
+carries the axis through untouched. A graph is refused unless every op is shown to do so.
 """
 
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ class _Analysis:
         per_row = quotient(size, _BATCH)
         require(quotient(size, _BATCH * _BATCH) is None, "pairs each row with the others")
         is_multiple = per_row is not None and _BATCH.text not in names_in(per_row)
-        require(is_multiple, "gives a size that is no multiple of the batch")
+        require(is_multiple, "gives a size that is not a multiple of the batch")
 
         if not carriers:
             if node.op == "arange" and (node.attrs["start"], node.attrs["step"]) == (0, 1):

@@ -66,7 +66,7 @@ def origins(constants: Iterable[Node]) -> dict[str, Node]:
 
 
 def constants_of(graph: Graph) -> list[Node]:
-    """With those in the subgraphs and bodies of its fused nodes."""
+    """The graph's constants, including those in the subgraphs and bodies of its fused nodes."""
     found = [x for node in graph.nodes for x in node.inputs if x.is_constant]
     for fusion in (node._fusion for node in graph.nodes if node._fusion):
         found += [*constants_of(fusion.subgraph), *constants_of(fusion.body)]

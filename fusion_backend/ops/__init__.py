@@ -17,11 +17,11 @@ def having(trait: str) -> frozenset[str]:
     return frozenset(name for name, op in ALL_OPS.items() if trait in op.traits)
 
 
-LAYERS = having("layer")  # those that arithmetic bounds
+LAYERS = having("layer")  # the compute-bound ops
 POOLS = having("pool")
 LOOKUPS = having("lookup")  # which read rows of their `weight` by their `indices`
-QUANTIZERS = having("quantizer")  # the steps to and from int8
-MOVERS = having("mover")  # each number of their result is one of an input's, or a padding
+QUANTIZERS = having("quantizer")  # the conversions to and from int8
+MOVERS = having("mover")  # they only move data: each result is an input's element, or padding
 ACCUMULATORS = having("accumulator")  # those that safe accumulation makes add in float64
 
 __all__ = ["ALL_OPS", "LOWERED_OPS", "OPS", "Kind", "Op", "Precision"]

@@ -77,7 +77,7 @@ class Dim:
 
     def __init__(self, name: str) -> None:
         if not name.isidentifier() or name.startswith("_") or name in _CALLS:
-            raise ValueError(f"{name!r} is no name for a size")
+            raise ValueError(f"{name!r} is not a valid name for a size")
         self.op, self.args, self.text, self.names, self.is_whole = "name", (), name, (name,), True
 
     def __repr__(self) -> str:
@@ -199,7 +199,7 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def _simplified(op: str, *args: Any) -> Any:
-    """Of whole numbers. None where there is no simpler form."""
+    """Simplify an operation on whole numbers. None where there is no simpler form."""
     a, b = args[0], args[-1]
     if op in ("+", "-"):
         terms, sign = dict(_terms(a)), 1 if op == "+" else -1

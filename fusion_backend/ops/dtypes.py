@@ -10,7 +10,7 @@ INTEGERS = frozenset({"uint8", "int8", "int16", "int32", "int64"})
 BYTES = frozenset({"uint8", "int8"})
 PLAIN = FLOATS | INTEGERS | {"bool"}
 
-# Two kinds of value that are no tensor. A `getitem` node reads one part of a tuple.
+# Two kinds of value that are not tensors. A `getitem` node reads one part of a tuple.
 TUPLE = "tuple"
 SCALAR = "scalar"
 
@@ -47,5 +47,5 @@ def largest(dtype: str) -> float:
 
 
 def name_of(dtype: Any) -> str:
-    """Of a dtype that is given by name, or as torch's or NumPy's object."""
+    """The name of a dtype that is given as text, or as torch's or NumPy's object."""
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

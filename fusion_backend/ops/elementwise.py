@@ -41,7 +41,7 @@ _define("leaky_relu", attrs={"slope": _NUMBER}, traits="activation")
 _define("elu", attrs=dict.fromkeys(("alpha", "scale", "input_scale"), _NUMBER), traits="activation")
 _in_float32("softplus", attrs={"beta": _NUMBER, "threshold": _NUMBER}, traits="activation")
 _define(
-    "clamp", attrs=dict.fromkeys(("min", "max"), optional(_NUMBER)), meaning="None is no bound."
+    "clamp", attrs=dict.fromkeys(("min", "max"), optional(_NUMBER)), meaning="A bound may be None."
 )
 _define("abs neg sqrt erf")
 _define("square", precision=Precision.NOT_FLOAT16)

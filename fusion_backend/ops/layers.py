@@ -58,7 +58,7 @@ def _attention(claimed: AnyShape, *inputs: AnyShape, **_: Any) -> AnyShape:
 
 
 def _attention_axis(node: "Node", position: int, axis: int) -> int | None:
-    """Queries are apart too, unless the causal mask counts them."""
+    """Queries are independent too, unless a causal mask depends on their positions."""
     rows = len(node.inputs[position].shape) - 2
     is_query = axis == rows and position not in (1, 2) and not node.attrs["causal"]
     return from_the_right(node, position, axis) if axis < rows or is_query else None
@@ -78,8 +78,8 @@ _layer(
 
 
 def _per_axis(x: AnyShape, *amounts: AnyShape) -> list[tuple[Any, ...]]:
-    """For each axis of an image, its size and its own of each of the amounts."""
-    check(3 <= len(x) <= 5, "{} is no batch of images", x)
+    """For each spatial axis: its size, and its entry in each of `amounts`."""
+    check(3 <= len(x) <= 5, "{} is not a batch of images", x)
     check({*map(len, amounts)} == {len(x) - 2}, "its window does not fit the axes of {}", x)
     return list(zip(x[2:], *amounts, strict=True))
 

@@ -1,7 +1,7 @@
 """The ops that only the runtime's rewrites make. No Symbol and no file holds one.
 
-Each is an op of the table that has taken in the steps to and from int8 around it, as its kernel
-does. `quant_params` are a scale and a zero point.
+Each is an op of the table that has taken in the quantize and dequantize around it, as its
+kernel does. `quant_params` are a scale and a zero point.
 """
 
 from collections.abc import Callable, Mapping

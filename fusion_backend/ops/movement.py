@@ -49,7 +49,7 @@ _view("expand", shape=broadcast, axis=from_the_right, meaning="To the node's own
 
 
 def _permute(claimed: AnyShape, x: AnyShape, axes: Sequence[int]) -> AnyShape:
-    check(sorted(axes) == list(range(len(x))), "{} is no order of the axes of {}", axes, x)
+    check(sorted(axes) == list(range(len(x))), "{} is not a permutation of the axes of {}", axes, x)
     return tuple(x[axis] for axis in axes)
 
 

@@ -15,8 +15,8 @@ from fusion_backend.model import FusedModel
 from fusion_backend.ops import LAYERS
 from fusion_backend.precision.deviation import measure
 from fusion_backend.quantization.batches import Batch
-from fusion_backend.quantization.quantizer import with_folded_steps
-from fusion_backend.quantization.recipe import suited_quantizer
+from fusion_backend.quantization.defaults import default_quantizer
+from fusion_backend.quantization.quantizer import fold_quantize_nodes
 from fusion_backend.report import Deviation
 from fusion_backend.symbol import Symbol
 
@@ -50,9 +50,9 @@ class Precision:
                 data["the example"] = [Batch.of("the example", symbol._interface, *example)]
         if self._dtype == "int8":
             given = {"excluded_sym_names": self._excluded}
-            quantizer = suited_quantizer(fused, self._calib_data, options, given)
+            quantizer = default_quantizer(fused, self._calib_data, options, given)
             low, data["calib_data"] = (
-                with_folded_steps(quantizer.symbol(), options),
+                fold_quantize_nodes(quantizer.symbol(), options),
                 quantizer.batches,
             )
             del quantizer  # and the float32 weights that it packed
@@ -63,10 +63,10 @@ class Precision:
 
         deviation = measure(fused, low, self._dtype, data, options)
         if deviation and deviation.is_large:
-            self._complain(deviation, config.resolve(options).strict)
+            self._report_large_error(deviation, config.resolve(options).strict)
         return dataclasses.replace(low, _deviation=deviation).bind(**{**options, "backend": None})
 
-    def _complain(self, deviation: Deviation, is_strict: bool) -> None:
+    def _report_large_error(self, deviation: Deviation, is_strict: bool) -> None:
         if self._dtype == "int8" and self._calib_data is None:
             raise OptionError(
                 f"int8 needs calib_data here. Without it, {deviation}. Give `optimize` some "

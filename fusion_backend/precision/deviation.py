@@ -1,6 +1,6 @@
 """How far a model in low precision is from its float32 form, on some data.
 
-Values are judged where an error can be told. Those are the outputs, but for three kinds:
+The error is measured at the outputs, with three exceptions:
 
 - An integer, or anything else that jumps, is judged by the floats that it comes from.
 - A probability is judged by its logits, since it may be saturated or tiny.
@@ -34,9 +34,10 @@ from fusion_backend.symbol import Symbol
 _LIMITS = {"bfloat16": 0.05, "float16": 0.05, "int8": 0.15}
 _JUDGED_BY_INPUT = ("sigmoid", "softmax", "cast", "round", "floor", "ceil", "aten.sign.default")
 _FEW = 16  # numbers other than 0; with fewer, the limit grows in proportion
-_MASK = 1e4  # a number from here up that comes through unchanged is a mask, and would hide the rest
+# A number from here up that comes through unchanged is a mask, and would hide the rest.
+_MASK_MAGNITUDE = 1e4
 _BUDGET = 1 << 25  # the numbers that all nodes compute, on one kind of data
-_MOST_HELD = 1 << 28  # the same, for which `compare` may still hold every value
+_MAX_HELD = 1 << 28  # the same, for which `compare` may still hold every value
 # Nothing has run on a program's example, which may hold bad ids or be fake tensors.
 _CANNOT_RUN = (InputError, IndexError, RuntimeError, TypeError)
 
@@ -56,7 +57,7 @@ def measure(
     data: Mapping[str, Sequence[Batch]],
     options: Mapping[str, Any],
 ) -> Deviation | None:
-    """The worst on any of `data`. None if that gives no float32 value to compare with."""
+    """The worst deviation on any of `data`. None if there is no float32 value to compare."""
     options = {**options, "tune": False, "strict": False, "fold_budget_mb": 0}
     options["safe_accumulation"] = bool(reference._safe_accumulation)
     findings: list[_Finding] = []
@@ -68,7 +69,7 @@ def measure(
         return None
     worst = max(findings, key=lambda x: x.error / x.limit)
     is_large, layer = worst.error > worst.limit, None
-    if is_large and _work(reference._graph, worst.batch) <= _MOST_HELD:
+    if is_large and _work(reference._graph, worst.batch) <= _MAX_HELD:
         sides = (Side(x, worst.batch.tensors, options) for x in (reference, candidate))
         node = compare_sides(*sides).worst
         layer = node.module_path or node.node
@@ -97,7 +98,7 @@ def _work(graph: Graph, batch: Batch) -> int:
 
 
 def _count(node: Node, batch: Batch) -> int | None:
-    """Of its numbers. None if that depends on the data."""
+    """The number of its elements, or None if that depends on the data."""
     if not dims.names_in(node.shape) <= batch.sizes.keys():
         return None
     return int(math.prod(dims.evaluate(node.shape, batch.sizes)))
@@ -117,7 +118,7 @@ def _findings(
     actual = _values(candidate, ours, [x for x, _ in pairs], batches, options)
     expected = _values(reference, theirs, [x for _, x in pairs], batches, options)
     for parts in zip(actual, expected, strict=True):
-        counted = [_what_counts(*pair) for pair in zip(*parts, strict=True)]
+        counted = [_comparable_values(*pair) for pair in zip(*parts, strict=True)]
         got, wanted = map(np.concatenate, zip(*counted, strict=True))
         if wanted.any():
             worst = int(np.argmax([relative_error(*pair) for pair in counted]))
@@ -174,7 +175,7 @@ def _values(
         return list(zip(*(arrays for _, arrays in results), strict=True))
 
 
-def _what_counts(actual: Array, expected: Array) -> tuple[Array, Array]:
-    is_mask = (actual == expected) & (abs(expected) >= _MASK)
+def _comparable_values(actual: Array, expected: Array) -> tuple[Array, Array]:
+    is_mask = (actual == expected) & (abs(expected) >= _MASK_MAGNITUDE)
     counts = np.isfinite(expected) & ~is_mask
     return actual[counts], expected[counts]

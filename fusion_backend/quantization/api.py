@@ -1,4 +1,4 @@
-"""The entry points."""
+"""`quantize_symbol` and `tune_accuracy`."""
 
 import dataclasses
 import math
@@ -8,8 +8,8 @@ from typing import Any
 from fusion_backend.errors import OptionError, suggest
 from fusion_backend.graph import dtypes
 from fusion_backend.model import FusedModel
+from fusion_backend.quantization.defaults import default_quantizer
 from fusion_backend.quantization.quantizer import Quantizer
-from fusion_backend.quantization.recipe import suited_quantizer
 from fusion_backend.quantization.settings import Collector, Settings
 from fusion_backend.quantization.tuning import Search
 from fusion_backend.symbol import Symbol
@@ -56,11 +56,11 @@ def tune_accuracy(
     max_loss: float = 0.005,
     **settings: Any,
 ) -> Symbol:
-    """Quantize a float32 Symbol, but for the fewest layers that keep its score.
+    """Quantize a float32 Symbol, leaving in float32 as few layers as its score needs.
 
-    `evaluate(model)` returns a score, of which more is better, and `max_loss` is the share of
-    float32's score that may go. `settings` are keywords of `quantize_symbol`, and by default those
-    that `optimize` picks. The result is ready to bind, and its report has the trade-off.
+    `evaluate(model)` returns a score, where higher is better. `max_loss` is the share of
+    float32's score that may be lost. `settings` are keywords of `quantize_symbol`, and default
+    to what `optimize` picks. The result is ready to bind, and its report has the trade-off.
     """
     if not callable(evaluate):
         raise OptionError(f"evaluate must be a function of a model, not {evaluate!r}")
@@ -70,10 +70,10 @@ def tune_accuracy(
         raise OptionError("tune_accuracy needs calib_data, on which it ranks the layers")
     known = [field.name for field in dataclasses.fields(Settings)]
     for name in settings.keys() - known:
-        raise OptionError(f"{name!r} is no keyword of quantize_symbol. {suggest(name, known)}")
+        raise OptionError(f"quantize_symbol has no keyword {name!r}. {suggest(name, known)}")
     if "quantized_dtype" in settings:
         settings["quantized_dtype"] = dtypes.name_of(settings["quantized_dtype"])
-    quantizer = suited_quantizer(_fused(sym), calib_data, {}, settings)
+    quantizer = default_quantizer(_fused(sym), calib_data, {}, settings)
     return Search(quantizer, evaluate, max_loss).run()
 
 

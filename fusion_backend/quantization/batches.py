@@ -88,7 +88,7 @@ def _is_iterable(data: Any) -> bool:
 
 
 def _as_call(item: Any, arguments: Arguments) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    """As `example_inputs` is read. But a DataLoader makes a list of a tuple."""
+    """Read a batch as `example_inputs` is read, but a list may be a tuple from a DataLoader."""
     first_name, first = next(iter(arguments.given.items()), ("", None))
     if isinstance(item, Mapping):
         is_argument = isinstance(first, Entries) and not isinstance(item.get(first_name), Mapping)

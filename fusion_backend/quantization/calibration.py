@@ -1,4 +1,4 @@
-"""Running the float graph on calibration data, and watching the values that will be quantized."""
+"""Running the float graph on calibration data, and observing the values that will be quantized."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -5,16 +5,16 @@ import numpy as np
 from fusion_backend.graph import Array
 from fusion_backend.quantization.statistics import Statistics
 
-# Factors fit the range to each channel's own peak, which other data passes far more often than it
-# passes the largest of all.
+# Smoothing fits the range to each channel's own peak. New data exceeds that far more often than it
+# exceeds the largest peak of all.
 _HEADROOM = 2
 _PERCENTILE = 99.99
 _BINS = 2048
-_MOST_CLIPPED = 0.001  # by `entropy`, whose measure is fooled by a histogram of few numbers
+_MAX_CLIPPED = 0.001  # by `entropy`, whose measure is fooled by a histogram of few numbers
 
 
 def range_of(statistics: Statistics, factors: Array | None, mode: str) -> tuple[float, float]:
-    """For the value times `factors`."""
+    """The range of the value after it is multiplied by `factors`."""
     low, high = float(statistics.low.min()), float(statistics.high.max())
     if factors is not None:
         low = float((np.maximum(_HEADROOM * statistics.low, low) * factors).min())
@@ -36,7 +36,7 @@ def _least_divergent_limit(magnitudes: Array, peak: float, levels: int) -> float
     if len(magnitudes) < _BINS:
         return peak
     counts = np.bincount(np.minimum(magnitudes / peak * _BINS, _BINS - 1).astype(int), None, _BINS)
-    enough = int(np.searchsorted(counts.cumsum(), (1 - _MOST_CLIPPED) * len(magnitudes))) + 1
+    enough = int(np.searchsorted(counts.cumsum(), (1 - _MAX_CLIPPED) * len(magnitudes))) + 1
 
     def divergence(end: int) -> float:
         exact = counts[:end].astype(float)

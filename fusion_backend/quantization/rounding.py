@@ -1,7 +1,7 @@
-"""Rounding weights so that their errors cancel in the layer's results (Frantar et al., 2023).
+"""GPTQ: rounding weights so that their errors cancel in the results (Frantar et al., 2023).
 
-Weights are rounded in turn, and each hands its error on to the later ones whose inputs move with
-its own. That is done within small blocks of inputs: a convolution's taps on one channel, which are
+Weights are rounded in turn, and each passes its error on to the later ones whose inputs correlate
+with its own. That is done in small blocks of inputs: a convolution's taps on one channel, which are
 neighbours in the image, or else some channels side by side.
 """
 
@@ -11,7 +11,7 @@ from fusion_backend.graph import Array
 from fusion_backend.quantization.statistics import Statistics
 
 _CHANNELS = 64
-_MOST_TAPS = 64
+_MAX_TAPS = 64
 _DAMPING = 0.05  # of each input's variance, as other data will not move quite as this did
 
 
@@ -19,7 +19,7 @@ def round_together(exact: Array, statistics: Statistics, factors: Array | float)
     """`exact` is a weight in units of its steps, whose input is multiplied by `factors`."""
     outputs, channels, *taps = exact.shape
     count = exact.size // (outputs * channels)
-    if count > _MOST_TAPS:
+    if count > _MAX_TAPS:
         return np.asarray(np.rint(exact))
     if count > 1:
         places = np.indices(taps).reshape(len(taps), -1)

@@ -24,7 +24,7 @@ class Site:
 
     @property
     def axis(self) -> int:
-        """That of the source's channels."""
+        """The channel axis of the source."""
         return 1 if self.layer.op == "conv" else len(self.source.shape) - 1
 
     @property
@@ -37,7 +37,7 @@ def layers_of(node: Node) -> list[Node]:
 
 
 def site_of(node: Node, *, is_dynamic: bool) -> Site:
-    """For a node that has a layer. It declines one that cannot be quantized."""
+    """Describe a node that has a layer, or decline it if it cannot be quantized."""
     fusion = node._fusion
     require(not (fusion and fusion.kernel), "it runs in a Python kernel")
     layer, *others = layers_of(node)

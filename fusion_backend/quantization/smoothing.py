@@ -1,4 +1,4 @@
-"""Moving a value's outlying channels into the weights that read it (Xiao et al., 2023).
+"""SmoothQuant: moving a value's outlier channels into the weights (Xiao et al., 2023).
 
     x @ W.T = (x * m) @ (W / m).T,    m = weights ** (1 - strength) / peaks ** strength
 
@@ -13,11 +13,11 @@ from fusion_backend.graph import Array
 from fusion_backend.quantization.statistics import Statistics
 
 _STRENGTHS = (0.5, 0.75)
-_LEAST_GAIN = 0.8  # of the noise; less is not worth the risk that other data has other peaks
-# A channel that calibration found quiet may not stay so. It counts as this share of the median.
-_QUIETEST = 0.25
+_MAX_NOISE_RATIO = 0.8  # of the noise; less is not worth the risk that other data has other peaks
+# A channel that was small in calibration may not stay so. It counts as this share of the median.
+_MIN_PEAK_SHARE = 0.25
 _WEIGHT_STEPS = 80  # that a row's largest weight gets, typically
-_WIDEST = 1e9  # factor, either way
+_MAX_FACTOR = 1e9  # factor, either way
 
 
 def choose_factors(
@@ -26,19 +26,19 @@ def choose_factors(
     is_read_whole: bool,
     rounding_noise: Callable[[Array], Array],
 ) -> Array | None:
-    """`is_read_whole` says that the bytes have a reader that is no layer, such as a sum.
+    """`is_read_whole` says that the bytes have a reader other than a layer, such as a sum.
 
     `rounding_noise(factors)` is the mean squared error of each channel, times the factors.
     """
     variance = statistics.sample.var(axis=0, dtype=np.float64)
-    readers = [_Reader(weight, variance) for weight in weights]
+    readers = [_LayerWeight(weight, variance) for weight in weights]
     power = sum(x.power for x in readers) + is_read_whole / (variance.sum() or 1)
     peaks, norms = np.maximum(statistics.high, -statistics.low), np.sqrt(power)
     effects = peaks * norms
     if len(peaks) < 2 or not effects.any():
         return None
-    norms = np.maximum(norms, norms.max() / _WIDEST)
-    peaks = np.maximum(peaks, _QUIETEST * np.median(effects[effects > 0]) / norms)
+    norms = np.maximum(norms, norms.max() / _MAX_FACTOR)
+    peaks = np.maximum(peaks, _MIN_PEAK_SHARE * np.median(effects[effects > 0]) / norms)
 
     def noise(factors: Array) -> float:
         of_values = rounding_noise(factors) / factors**2 @ power
@@ -46,11 +46,11 @@ def choose_factors(
 
     def of_strength(strength: float) -> Array:
         factors = norms ** (1 - strength) / peaks**strength
-        factors = np.clip(factors / np.median(factors), 1 / _WIDEST, _WIDEST)
+        factors = np.clip(factors / np.median(factors), 1 / _MAX_FACTOR, _MAX_FACTOR)
         return np.asarray(factors.astype(np.float32), np.float64)
 
     least, _, best = min((noise(m := of_strength(x)), x, m) for x in _STRENGTHS)
-    return best if least < _LEAST_GAIN * noise(np.ones_like(best)) else None
+    return best if least < _MAX_NOISE_RATIO * noise(np.ones_like(best)) else None
 
 
 def layer_noise(
@@ -58,11 +58,11 @@ def layer_noise(
 ) -> float:
     """The variance that rounding adds to the layers' results, as a share of their own."""
     variance = statistics.sample.var(axis=0, dtype=np.float64)
-    readers = (_Reader(weight, variance) for weight in weights)
+    readers = (_LayerWeight(weight, variance) for weight in weights)
     return float(sum(rounding_noise / factors**2 @ x.power + x.noise(factors) for x in readers))
 
 
-class _Reader:
+class _LayerWeight:
     """A layer's weight. Noise is counted against the variance of the layer's results."""
 
     def __init__(self, weight: Array, variance: Array) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from fusion_backend.graph import Array
 
 _SAMPLE_NUMBERS = 1 << 18
-_LEAST_SAMPLE_ROWS = 256
+_MIN_SAMPLE_ROWS = 256
 
 
 class Statistics:
@@ -20,7 +20,7 @@ class Statistics:
         self.sample = np.empty((0, channels), np.float32)
         self._total, self._keys = np.zeros(channels), np.empty(0)
         self._differences, self._pairs = np.zeros(channels), 0
-        self._capacity = max(_SAMPLE_NUMBERS // channels, _LEAST_SAMPLE_ROWS)
+        self._capacity = max(_SAMPLE_NUMBERS // channels, _MIN_SAMPLE_ROWS)
         self._random = np.random.default_rng(0)
 
     @property
@@ -47,7 +47,7 @@ class Statistics:
             self._differences += np.einsum("cp,cp->c", differences, differences)
             self._pairs += differences.shape[1]
 
-        # Each row draws a key, and those with the least keys so far are the sample.
+        # Reservoir sampling: each row draws a key, and those with the smallest keys are kept.
         keys = self._random.random(count)
         is_full = len(self._keys) == self._capacity
         entering = _least(keys, self._capacity)

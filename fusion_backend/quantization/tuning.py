@@ -13,13 +13,13 @@ from fusion_backend.errors import OptionError
 from fusion_backend.graph import Array, Graph, Node, dims, dtypes
 from fusion_backend.model import FusedModel
 from fusion_backend.quantization.calibration import values_of, with_progress
-from fusion_backend.quantization.quantizer import Quantizer, with_folded_steps
+from fusion_backend.quantization.quantizer import Quantizer, fold_quantize_nodes
 from fusion_backend.quantization.sites import layers_of
 from fusion_backend.report import Trial
 from fusion_backend.runtime.context import Context
 from fusion_backend.symbol import Symbol
 
-_MOST_RETRIED = 8  # each costs a call of `evaluate`
+_MAX_RETRIED = 8  # each costs a call of `evaluate`
 
 
 class Search:
@@ -43,14 +43,17 @@ class Search:
         return dataclasses.replace(self._symbol(returned), _trade_off=trade_off)
 
     def _fewest(self, ranking: list[str]) -> list[str]:
-        """A start of the ranking, found by doubling and halving, less those that it can spare."""
+        """Layers go back to float32, worst first, until the score meets the limit.
+
+        That count is found by bisection. The last few are then tried in int8 again, one at a time.
+        """
         enough = 1
         while not self._passes(ranking[:enough]):
             enough *= 2
         counts = range(enough // 2 + 1, min(enough, len(ranking)) + 1)
         count = counts[bisect.bisect_left(counts, True, key=lambda n: self._passes(ranking[:n]))]
         returned = ranking[:count]
-        for name in returned[-2::-1][:_MOST_RETRIED]:
+        for name in returned[-2::-1][:_MAX_RETRIED]:
             if self._passes(fewer := [x for x in returned if x != name]):
                 returned = fewer
         return returned
@@ -62,7 +65,7 @@ class Search:
 
     def _symbol(self, returned: Iterable[str]) -> Symbol:
         reasons = dict.fromkeys(returned, "tune_accuracy returned it to float32")
-        return with_folded_steps(self._quantizer.symbol(reasons), {})
+        return fold_quantize_nodes(self._quantizer.symbol(reasons), {})
 
     def _score(self, sym: Symbol) -> float:
         score: Any = self._evaluate(sym.bind())
@@ -102,7 +105,7 @@ class Search:
 
 
 def _multiplications(quantizer: Quantizer) -> Counter[str]:
-    """Of each node that has layers, on the batches that were kept."""
+    """How many multiplications each node's layers make on the batches that were kept."""
     graph, interface = quantizer.float_symbol._graph, quantizer.float_symbol._interface
     # What a Python kernel does is not known.
     nodes = [x for x in graph.nodes if not (x._fusion and x._fusion.kernel)]

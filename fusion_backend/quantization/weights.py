@@ -12,17 +12,17 @@ from fusion_backend.quantization.statistics import Statistics
 # Rounding adds up to a half to each of a group's four weights, and seldom more when errors are
 # handed on. A row to which that happens is rounded plainly.
 _GROUP_STEPS = int8.GROUP_LIMIT - 3
-_LEAST_SCALE = np.finfo(np.float32).tiny
+_MIN_SCALE = np.finfo(np.float32).tiny
 _BLOCK = 1 << 22  # numbers that are converted at once
 
 
 def quantize_weight(
     layer: Node, factors: Array | None, statistics: Statistics | None, *, by_channel: bool
 ) -> tuple[Node, Node, Node | None]:
-    """The steps, their scales and the bias, of a layer whose input is multiplied by `factors`.
+    """The int8 weight, its scales and the bias, of a layer whose input is scaled by `factors`.
 
     With the `statistics` of that input, the errors of rounding are made to cancel, and the bias
-    takes back what they add on average.
+    is corrected for what they add on average.
     """
     source, bias = layer.input("weight"), layer.optional_input("bias")
     joins, scaling = int8.joins_last_taps(layer), 1 if factors is None else factors.ravel()
@@ -30,17 +30,17 @@ def quantize_weight(
     weight = computed(smooth, source)
     measure = functools.partial(_row_scales, joins_last_taps=joins, by_channel=by_channel)
     scales = computed(measure, weight, name="")
-    steps = computed(_rounded, weight, scales, dtype="int8")
+    integers = computed(_rounded, weight, scales, dtype="int8")
     if statistics:
         # The recipe rounds plainly, since it would have to hold the statistics to do this again.
         better = round_together(_in_steps(weight.value, scales.value), statistics, scaling)
         fits = int8.group_peaks(int8.as_rows(better, joins)) < int8.GROUP_LIMIT
-        chosen = np.where(fits.reshape(-1, *[1] * (better.ndim - 1)), better, steps.value)
-        steps = computed(_rounded, weight, scales, dtype="int8", value=chosen)
+        chosen = np.where(fits.reshape(-1, *[1] * (better.ndim - 1)), better, integers.value)
+        integers = computed(_rounded, weight, scales, dtype="int8", value=chosen)
         correct = functools.partial(_corrected_bias, mean=statistics.mean * scaling)
-        given, name = [weight, steps, scales, *filter(None, [bias])], bias.name if bias else ""
+        given, name = ([weight, integers, scales, *filter(None, [bias])], bias.name if bias else "")
         bias = without_sources(computed(correct, *given, dtype="float32", name=name))
-    return without_sources(steps), without_sources(scales), bias
+    return without_sources(integers), without_sources(scales), bias
 
 
 def _smoothed(weight: Array, factors: Array | None) -> Array:
@@ -52,7 +52,7 @@ def _smoothed(weight: Array, factors: Array | None) -> Array:
 def _row_scales(weight: Array, joins_last_taps: bool, by_channel: bool) -> Array:
     peaks = int8.group_peaks(int8.as_rows(weight / 8, joins_last_taps))  # so that no sum overflows
     peaks = peaks if by_channel else np.full_like(peaks, peaks.max())
-    return np.asarray(np.maximum(peaks * np.float32(8.001 / _GROUP_STEPS), _LEAST_SCALE))
+    return np.asarray(np.maximum(peaks * np.float32(8.001 / _GROUP_STEPS), _MIN_SCALE))
 
 
 def _in_steps(weight: Array, scales: Array) -> Array:
@@ -61,21 +61,21 @@ def _in_steps(weight: Array, scales: Array) -> Array:
 
 def _rounded(weight: Array, scales: Array) -> Array:
     """In blocks, so that a large table is never held twice as floats."""
-    steps = np.empty(weight.shape, np.int8)
+    integers = np.empty(weight.shape, np.int8)
     count = max(_BLOCK // weight[:1].size, 1) if weight.size else 1
     for block in (slice(start, start + count) for start in range(0, len(weight), count)):
-        steps[block] = np.rint(_in_steps(weight[block], scales[block]))
-    return steps
+        integers[block] = np.rint(_in_steps(weight[block], scales[block]))
+    return integers
 
 
 def _corrected_bias(
-    weight: Array, steps: Array, scales: Array, bias: Array | int = 0, *, mean: Array
+    weight: Array, integers: Array, scales: Array, bias: Array | int = 0, *, mean: Array
 ) -> Array:
-    lost = weight - steps * scales.reshape(-1, *[1] * (weight.ndim - 1))
+    lost = weight - integers * scales.reshape(-1, *[1] * (weight.ndim - 1))
     return np.asarray(np.einsum("oi,i->o", lost.reshape(*weight.shape[:2], -1).sum(2), mean) + bias)
 
 
-def is_worth_storing(table: Node) -> bool:
+def is_worth_quantizing(table: Node) -> bool:
     """Whether a table's rows can be quantized, and would take at most half their bytes."""
     if not table.is_constant or table.dtype != "float32" or table.value.shape[1] < 4:
         return False
@@ -83,11 +83,11 @@ def is_worth_storing(table: Node) -> bool:
 
 
 def quantize_table(table: Node) -> tuple[Node, Node]:
-    """Its steps, and a scale for each row."""
+    """The table in int8, and a scale for each row."""
     scales = computed(_table_scales, table, name="")
     return without_sources(computed(_rounded, table, scales)), without_sources(scales)
 
 
 def _table_scales(table: Array) -> Array:
     peaks = np.maximum(table.max(axis=1), -table.min(axis=1))
-    return np.asarray(np.maximum(peaks / 127, _LEAST_SCALE))
+    return np.asarray(np.maximum(peaks / 127, _MIN_SCALE))

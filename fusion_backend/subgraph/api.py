@@ -11,8 +11,8 @@ from fusion_backend.graph import Graph, Node
 class SubgraphSelector(ABC):
     """Grows one match from one seed.
 
-    A method says "not mine" by returning False, and "mine, but" through `require`, whose reason
-    goes to the report. Inputs and constants of the graph are never offered. A node that was
+    A method returns False for a node that is unrelated, and calls `require` for a near miss, whose
+    reason goes to the report. Inputs and constants of the graph are never offered. A node that was
     refused is offered again along each other edge that joins it to the match.
     """
 

@@ -21,7 +21,7 @@ def either_order(node: Node, op: str) -> Iterator[tuple[Node, Node]]:
 
 
 def require_private(graph: Graph, node: Node) -> None:
-    """Decline unless the value has one reader and is no output, and so may be fused away."""
+    """Decline unless the value has one reader and is not an output, so can be fused away."""
     require(graph.is_private(node), why_needed(graph, node))
 
 

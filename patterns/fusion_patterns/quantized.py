@@ -1,4 +1,4 @@
-"""Steps to and from int8, folded into the nodes beside them, so that bytes go from node to node."""
+"""Folding `quantize` and `dequantize` into their neighbours, so int8 goes from node to node."""
 
 from fusion_backend.plugin import (
     FusedOp,

@@ -329,7 +329,7 @@ def test_an_unknown_excluded_name_is_a_warning_and_the_lists_are_not_changed(sym
     }
     before = copy.deepcopy(arguments)
     assert (FC, "bfloat16") in types(amp.convert_symbol(symbol, "bfloat16", **arguments))
-    assert f"'{FC}_7' is no node or module. The nearest: {FC}_0" in caplog.text
+    assert f"'{FC}_7' matches no node or module. The nearest: {FC}_0" in caplog.text
     assert arguments == before
 
 

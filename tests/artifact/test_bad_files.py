@@ -93,8 +93,8 @@ def size(text):
     ("change", "cause"),
     [
         (setting("softmax", op="exec"), "no such op"),
-        (setting("softmax", inputs=[99]), "no earlier value"),
-        (setting("softmax", inputs=[-1]), "no earlier value"),
+        (setting("softmax", inputs=[99]), "nor an earlier value"),
+        (setting("softmax", inputs=[-1]), "nor an earlier value"),
         (setting("softmax", inputs=[]), "cannot take 0 inputs"),
         (setting("softmax", attrs={"axis": 2}), "has no axes [2]"),
         (setting("softmax", attrs={"axis": "1"}), "its axis cannot be '1'"),
@@ -103,8 +103,11 @@ def size(text):
         (setting("softmax", dtype="int8"), "cannot make int8 of float32"),
         (setting("relu", op="not"), "cannot make float32 of float32"),
         (setting("relu", op="leaky_relu", attrs={"slope": 10**400}), "its slope cannot be"),
-        (setting("select", op="full", inputs=[], attrs={"value": 1e30}), "its value is no int64"),
-        (setting("softmax", dtype="load"), "'load' is no dtype"),
+        (
+            setting("select", op="full", inputs=[], attrs={"value": 1e30}),
+            "its value does not fit int64",
+        ),
+        (setting("softmax", dtype="load"), "'load' is not a dtype"),
         (setting("linear", inputs=[0, "users.weight"]), "cannot take the shapes"),
         (setting("select", attrs={"axis": 1, "index": 99}), "has no 99 on axis 1"),
         (setting("embedding", inputs=["users.weight"] * 2), "cannot make float32"),
@@ -120,7 +123,7 @@ def size(text):
         (lambda x: x["graph"]["outputs"].pop(), "which its graph lacks"),
         (lambda x: x["interface"]["ranges"].clear(), "ranges"),
         (lambda x: x["interface"]["updates"].append([5, 0]), "updates an input"),
-        (lambda x: x["interface"].update(result={"os.system": []}), "no kind of result"),
+        (lambda x: x["interface"].update(result={"os.system": []}), "not a kind of result"),
         (lambda x: x["constants"]["head.bias"].update(tensor="gone"), "lacks the tensor 'gone'"),
         (lambda x: x.pop("graph"), "'graph' is None"),
     ],
@@ -132,7 +135,7 @@ def test_inconsistent_graph_with_a_right_checksum(saved, bad, change, cause):
 @pytest.mark.parametrize(
     ("attrs", "cause"),
     [
-        ({"scale": 0.5, "zero_point": 256}, "its zero point is no uint8: 256"),
+        ({"scale": 0.5, "zero_point": 256}, "its zero point does not fit uint8: 256"),
         ({"scale": 0.0, "zero_point": 0}, "its scale cannot be 0.0"),
         ({"scale": 1e-40, "zero_point": 0}, "its scale cannot be 1e-40"),
         ({"scale": 1e40, "zero_point": 0}, "its scale cannot be 1e+40"),
@@ -204,7 +207,7 @@ def test_no_other_operator_is_loaded_at_any_depth(saved, bad, op):
 
 def test_no_other_name_of_torch_is_an_argument(saved, bad):
     change = calling("aten.abs.default", {"torch": "load"})
-    assert "no kind of value" in refusal(forge(saved, bad, change))
+    assert "not a kind of value" in refusal(forge(saved, bad, change))
 
 
 def test_custom_operator_is_refused_when_saving(bad):

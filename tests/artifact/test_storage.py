@@ -41,7 +41,7 @@ def test_replacing_keeps_the_link_and_the_mode_and_spares_a_reader(saved, tmp_pa
 
 def test_only_a_file_is_replaced(saved, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    with pytest.raises(fb.ArtifactError, match="no file"):
+    with pytest.raises(fb.ArtifactError, match="other than a file"):
         fb.load(saved).save(pipe)
     assert pipe.is_fifo()
     with pytest.raises(FileNotFoundError, match=r"absent/model\.fused"):

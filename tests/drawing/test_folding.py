@@ -21,7 +21,7 @@ class Cards(list):
 
 
 def outline(cards):
-    return [(x.repeats, [(box.cards[0].op, box.abreast) for box in x.boxes]) for x in folded(cards)]
+    return [(x.repeats, [(box.cards[0].op, box.copies) for box in x.boxes]) for x in folded(cards)]
 
 
 def test_blocks_fold_one_after_another():
@@ -63,7 +63,7 @@ def test_each_card_is_in_one_box_no_boxes_overlap_and_edges_run_down(cards, fold
     bands = fold(cards)
     boxes = [box for band in bands for box in band.boxes]
     assert sorted(x.name for box in boxes for x in box.cards) == sorted(x.name for x in cards)
-    assert all(len({x.likeness for x in box.cards}) == 1 for box in boxes)
+    assert all(len({x.signature for x in box.cards}) == 1 for box in boxes)
 
     layout = lay_out(bands, lambda box: (40 + 30 * len(box.sources), 22))
     for a, b in itertools.combinations(layout.cells.values(), 2):

@@ -70,7 +70,7 @@ class _Converter:
     ) -> None:
         self._program, self._snapshot, self._prefix = program, snapshot, prefix
         self._values: dict[fx.Node, Any] = {}
-        self._stamps: dict[Node, dict[str, Any]] = {}
+        self._origins: dict[Node, dict[str, Any]] = {}
         self._effects: list[Node] = []
         self._asserted: list[Dim] = []
         self._squeezed: list[Dim] = []
@@ -95,7 +95,7 @@ class _Converter:
                     self._values[node] = self._convert(node)
                 except CaptureError as error:
                     raise CaptureError(f"{error}{_where(node)}") from None
-                self._stamp(self._values[node], node)
+                self._record_origin(self._values[node], node)
             elif node.op == "get_attr":
                 self._values[node] = operator.attrgetter(str(node.target))(
                     self._program.graph_module
@@ -114,7 +114,7 @@ class _Converter:
         graph = Graph(self._inputs.values(), [*outputs, *changed.values(), *self._effects])
         limits = Limits(self._specs, self._sizes.ranges, self._conditions(graph))
         stamped = graph.rewrite(
-            lambda node, inputs: node.replace(inputs=inputs, **self._stamps.get(node, {}))
+            lambda node, inputs: node.replace(inputs=inputs, **self._origins.get(node, {}))
         )
         squeezed = tuple(dict.fromkeys(self._squeezed))
         return Converted(stamped, limits, updates, state, squeezed, tuple(probed))
@@ -148,7 +148,7 @@ class _Converter:
         windows = (node for node in graph.nodes if node.op in _WINDOWED)
         fits = [dims.call(">=", size, 1) for node in windows for size in node.shape[2:]]
         # A node that no output needs may still have lent its shape to one.
-        ones = [condition for node in self._stamps for condition in _assumed_ones(node)]
+        ones = [condition for node in self._origins for condition in _assumed_ones(node)]
         free = (x for x in (*fits, *ones) if isinstance(x, Dim))
         known = (x for x in free if set(x.names) <= self._sizes.ranges.keys())
         return tuple(dict.fromkeys((*self._sizes.conditions(), *self._asserted, *known)))
@@ -211,15 +211,15 @@ class _Converter:
             weights.computed(clip, weight, dtype=weight.dtype)
         )
 
-    def _stamp(self, value: Any, origin: fx.Node) -> None:
+    def _record_origin(self, value: Any, origin: fx.Node) -> None:
         """Give the nodes that `origin` became the module and the autocast mode that it ran in."""
         path, _ = next(reversed(origin.meta.get("nn_module_stack", {}).values()), ("", None))
         path = f"{path}.".removeprefix(self._prefix).removesuffix(".")
         stamp = {"module_path": path, "_autocast_off": mutation.is_autocast_off(origin)}
         pending = nodes_in(value)
         while pending:
-            if (node := pending.pop()) not in self._stamps:
-                self._stamps[node] = stamp
+            if (node := pending.pop()) not in self._origins:
+                self._origins[node] = stamp
                 pending += node.inputs
 
 

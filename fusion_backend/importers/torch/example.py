@@ -135,7 +135,7 @@ class Example:
 
     @contextlib.contextmanager
     def shuffled(self, name: str, shuffle: Shuffle) -> Iterator[None]:
-        """Meanwhile, `call_with` gives the keys of that mapping in another order."""
+        """In this block, `call_with` gives the keys of that mapping in another order."""
         self._shuffles[name] = shuffle
         try:
             yield
@@ -167,7 +167,7 @@ class Example:
 
     def _argument(self, value: Any, path: _Path) -> Argument:
         name = ".".join(str(key) for key, _ in path)
-        if _holds_numbers(value):
+        if _is_numeric_tensor(value):
             while name in self.names:  # a key may have a dot in it
                 name += "_"
             self.names.append(name)
@@ -187,7 +187,7 @@ class Example:
             return Entries(name, entries, absent, reads.everything, is_ordered)
         if attributes := _attributes(value):
             return Fields(name, self._parts(attributes, path))
-        return Frozen(name, _as_it_is_now(value))
+        return Frozen(name, _frozen_copy(value))
 
     def call_with(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The example's arguments, with other tensors in them."""
@@ -230,7 +230,7 @@ def _own_copy(name: str, value: Any) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _holds_numbers(value: Any) -> bool:
+def _is_numeric_tensor(value: Any) -> bool:
     """A dict of columns may have some of text or dates, which the model leaves alone."""
     return is_torch(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
 
@@ -244,15 +244,15 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 def _carries_tensors(value: Any, parents: tuple[int, ...] = ()) -> bool:
     if is_torch(value) or isinstance(value, np.ndarray):
-        return _holds_numbers(value)
+        return _is_numeric_tensor(value)
     if isinstance(value, nn.Module) or id(value) in parents:
         return False
     _, _, parts = open_container(value) or (None, None, {})
     return any(_carries_tensors(part, (*parents, id(value))) for part in parts.values())
 
 
-def _as_it_is_now(value: Any) -> Any:
-    """A copy, where a later change to the caller's own can be told by comparing the two."""
+def _frozen_copy(value: Any) -> Any:
+    """A copy if it can be compared, so that a later change to the caller's object shows."""
     if type(value).__hash__ is not None:
         return value
     try:

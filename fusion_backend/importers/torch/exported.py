@@ -67,10 +67,10 @@ def _saved_guards(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> Ite
     environment = get_shape_env(program.graph_module)
     if environment is None or guards_of(environment):
         return
-    shapes = {_words(spec.name): spec.shape for spec in inputs}
+    shapes = {_normalised_path(spec.name): spec.shape for spec in inputs}
 
     def our_size(mention: re.Match[str]) -> str:
-        path = _words(mention["path"])
+        path = _normalised_path(mention["path"])
         shape = shapes[path if path in shapes else path.removeprefix("kwargs_")]
         return f"({shape[int(mention['axis'])]})"
 
@@ -82,7 +82,7 @@ def _saved_guards(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> Ite
                 raise CaptureError(f"cannot read the program's guard {text}") from None
 
 
-def _words(path: str) -> str:
+def _normalised_path(path: str) -> str:
     """One spelling for `['x'][0]`, `x.0` and `x_0`."""
     return "_".join(re.findall(r"\w+", path))
 

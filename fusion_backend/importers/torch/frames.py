@@ -20,8 +20,8 @@ _PYTHON = sysconfig.get_path("stdlib") + os.sep
 
 
 @functools.cache
-def is_models(file: str) -> bool:
-    """Whether code in `file` may be the model's. That of a library such as transformers is."""
+def is_model_code(file: str) -> bool:
+    """Whether code in `file` may be the model's. A library such as transformers counts."""
     is_pythons = file.startswith((_PYTHON, "<frozen ")) and "-packages" + os.sep not in file
     return not (is_pythons or file.startswith((TORCH, _SYMPY, _OURS)))
 
@@ -43,7 +43,7 @@ def place(file: str, line: int) -> str:
 
 def innermost_place(lines: Iterable[tuple[str, int]]) -> str:
     """` at ` and the last of these files and lines that is the model's, or nothing."""
-    own = [(file, line) for file, line in lines if is_models(file)]
+    own = [(file, line) for file, line in lines if is_model_code(file)]
     return f" at {place(*own[-1])}" if own else ""
 
 
@@ -55,4 +55,4 @@ def where_raised(error: BaseException) -> str:
 def catcher(error: BaseException) -> FrameType | None:
     """The frame of the model's that caught `error`. A traceback begins where it was caught."""
     frame = error.__traceback__.tb_frame if error.__traceback__ else None
-    return frame if frame and is_models(frame.f_code.co_filename) else None
+    return frame if frame and is_model_code(frame.f_code.co_filename) else None

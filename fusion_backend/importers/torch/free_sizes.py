@@ -141,7 +141,7 @@ def _explained(trace: Trace, why_fixed: str) -> Trace:
 def _doubled_examples(
     tracer: Tracer, free: FreeAxes
 ) -> Iterator[tuple[list[torch.Tensor], FreeAxes]]:
-    """What to try, the best first. A free batch is worth more than the other free sizes."""
+    """The examples to trace, best first. A free batch is worth more than other free sizes."""
     tensors = tracer.example.tensors
     for axes in _ways_to_double(tensors, free):
         doubled = [_double(x, chosen) for x, chosen in zip(tensors, axes, strict=True)]
@@ -187,7 +187,7 @@ def _trace(tracer: Tracer, tensors: Sequence[torch.Tensor], free: FreeAxes) -> T
 
 
 def _implied_sizes(limits: Limits) -> Iterator[Dim]:
-    """Those that the conditions fix, as `x.view(-1, 8).view(batch, length, 8)` does the last."""
+    """Sizes that the conditions fix, as `x.view(-1, 8).view(batch, length, 8)` fixes the last."""
     traced = {name: bounds.traced or 0 for name, bounds in limits.ranges.items()}
     for name, size in traced.items():
         others = {other for x in limits.conditions if name in x.names for other in x.names} - {name}

@@ -1,8 +1,8 @@
-"""Which of the questions that are asked about sizes during a trace must limit later calls.
+"""Which of export's guards on sizes must limit later calls.
 
-Export records each answer as a guard. Torch also asks in order to work out strides, or to choose
-between two ways of computing one result, and those answers are nothing to us. They must be left
-out as they are given: export reuses a recorded answer when the model asks the same question.
+Export records a guard whenever code branches on a size. Torch itself does so to work out strides,
+or to take a short cut to the same result, and those guards do not concern our graph. They must be
+suppressed as they arise: export adds no second guard when the model then tests the same thing.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ _INEQUALITIES = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
 
 
 def is_about_layout(guard: Any, file: str, function: str) -> bool:
-    """Judged by the file and the function in which the question was asked."""
+    """Whether a guard concerns only strides, judged by the function that caused it."""
     if not file.startswith(TORCH):
         return False
     if _STRIDE_HELPERS.fullmatch(function):
@@ -41,8 +41,8 @@ def is_about_layout(guard: Any, file: str, function: str) -> bool:
 
 
 def _is_short_cut(question: Any, answer: Any) -> bool:
-    frames = list(itertools.takewhile(_is_torchs, callers()))
-    asker = next((x.f_code for x in frames if x.f_code.co_filename not in _plumbing()), None)
+    frames = list(itertools.takewhile(_is_torch_frame, callers()))
+    asker = next((x.f_code for x in frames if x.f_code.co_filename not in _wrapper_files()), None)
     if asker is None:
         return False
     is_denied = isinstance(question, sympy.Eq | sympy.Or) and not answer
@@ -64,10 +64,10 @@ def _is_short_cut(question: Any, answer: Any) -> bool:
     return isinstance(answer, bool) and not operators.isdisjoint(_RESHAPING)
 
 
-_plumbing = functools.cache(uninteresting_files)
+_wrapper_files = functools.cache(uninteresting_files)
 
 
-def _is_torchs(frame: FrameType) -> bool:
+def _is_torch_frame(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith((TORCH, "<string>"))
 
 
@@ -79,7 +79,7 @@ def _operator(frame: FrameType) -> str:
 
 @contextlib.contextmanager
 def without_short_cuts(errors: list[Exception]) -> Iterator[None]:
-    """Meanwhile, short cuts leave no guard, and `errors` gets each question's failure."""
+    """In this block torch's short cuts leave no guard. `errors` gets each failed evaluation."""
     evaluate = torch_internals.evaluate_expr
 
     def evaluate_expr(self: Any, question: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:

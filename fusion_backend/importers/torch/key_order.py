@@ -21,10 +21,10 @@ _SHUFFLES: tuple[Shuffle, ...] = (
 
 
 def order_sensitive(tracer: Tracer) -> set[str]:
-    """Those of `Example.walked` on which eager gives another answer, or none, in another order."""
+    """The mappings of `Example.walked` whose order changes eager's answer, or makes it fail."""
     if not (names := tracer.example.walked()):
         return set()
-    tensors = list(_told_apart(tracer.example.tensors))
+    tensors = list(_made_distinct(tracer.example.tensors))
 
     def agrees(name: str, shuffle: Shuffle) -> bool:
         try:
@@ -37,8 +37,8 @@ def order_sensitive(tracer: Tracer) -> set[str]:
     return {name for name in names if not all(agrees(name, x) for x in _SHUFFLES)}
 
 
-def _told_apart(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Equal tensors would hide a change of places. So every other one is negated, to 0s and 1s."""
+def _made_distinct(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Swapping equal tensors would show nothing, so every other one becomes `x == 0`."""
     seen = Counter[Hashable]()
     for x in tensors:
         content = x.dtype, x.shape, hash(to_array(x).tobytes())

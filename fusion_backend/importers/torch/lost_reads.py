@@ -1,4 +1,4 @@
-"""Checking a trace that lacks a value which eager reads into Python.
+"""Checking a trace in which the model skipped a read, such as `x.item()`, that eager makes.
 
 The model may have swallowed export's error with `try`, or asked whether it is being traced. That is
 right where the read only chooses a short cut, as transformers' test for a mask of ones does, or
@@ -20,7 +20,7 @@ from fusion_backend.importers.torch.reads import Read, Recording
 from fusion_backend.importers.torch.size_trials import small_example
 from fusion_backend.importers.torch.tracing import Trace, Tracer
 
-_MOST_FORCED = 8  # reads that are tried with other values; each costs runs of the model
+_MAX_FORCED = 8  # reads that are tried with other values; each costs runs of the model
 
 
 def check_lost_reads(trace: Trace, tracer: Tracer) -> None:
@@ -48,7 +48,7 @@ def check_lost_reads(trace: Trace, tracer: Tracer) -> None:
         agreed.update(read for read in changed if isinstance(values[read], bool))
 
     # For the rest, the answer must not depend on what is read. A check may raise.
-    for read in [read for read in values if read not in agreed][:_MOST_FORCED]:
+    for read in [read for read in values if read not in agreed][:_MAX_FORCED]:
         for other in _other_outcomes(values[read]):
             answer = expected
             with contextlib.suppress(Exception):

@@ -1,7 +1,7 @@
 """In-place ops, and the blocks that run under a mode such as `autocast`.
 
 Functionalising a program takes seconds. Most in-place ops change a value that nothing else sees,
-and are simply read as their functional twins.
+and are simply read as their out-of-place forms.
 """
 
 import contextlib

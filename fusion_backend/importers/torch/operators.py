@@ -1,4 +1,4 @@
-"""One call of an operator: as nodes of our own ops where a converter takes it, else as torch's."""
+"""Converting one call of an operator: to our ops where a converter takes it, else to torch's."""
 
 import itertools
 import operator

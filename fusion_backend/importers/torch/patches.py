@@ -1,4 +1,4 @@
-"""Where export would fix a size, or lose a change, that the model leaves open.
+"""Replacements for the functions on which export would fix a free size or lose a mutation.
 
 Each patch holds only while the model is traced, and changes no answer.
 """
@@ -18,16 +18,16 @@ from fusion_backend._util.torch_internals import buffers_of, data_property, sche
 STAND_INS = "fusion_backend"  # the namespace of operators that stand for ATen's of the same name
 
 
-class Respelling(TorchFunctionMode):
+class ExportableOps(TorchFunctionMode):
     def __init__(self) -> None:
-        self._spellings = _spellings()
+        self._replacements = _replacements()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._spellings.get(func, func)(*args, **(kwargs or {}))
+        return self._replacements.get(func, func)(*args, **(kwargs or {}))
 
 
 @functools.cache
-def _spellings() -> dict[Any, Callable[..., Any]]:
+def _replacements() -> dict[Any, Callable[..., Any]]:
     recurrent = ("lstm", "gru", "rnn_tanh", "rnn_relu")
     return {
         data_property.__set__: _set_data,

@@ -25,13 +25,13 @@ _PRINTERS = {"print", "debug", "info", "warn", "warning", "warning_once", "error
 
 @contextlib.contextmanager
 def noting_scopes(scopes: Scopes) -> Iterator[None]:
-    """Add the globals of each of the model's functions that runs meanwhile."""
+    """Add the globals of each of the model's functions that runs in this block."""
 
     def note(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and frames.is_models(frame.f_code.co_filename):
+        if event == "call" and frames.is_model_code(frame.f_code.co_filename):
             # Generated code, such as a dataclass's, has the globals of a file that it is not in.
             scope = frame.f_globals
-            if frames.is_models(str(scope.get("__file__"))):
+            if frames.is_model_code(str(scope.get("__file__"))):
                 scopes[id(scope)] = scope
 
     profiler: Any = sys.getprofile()
@@ -40,7 +40,7 @@ def noting_scopes(scopes: Scopes) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(profiler if callable(profiler) else None)
-        if hasattr(profiler, "enable"):  # that of cProfile is no function
+        if hasattr(profiler, "enable"):  # cProfile's is not a function
             profiler.enable()
 
 

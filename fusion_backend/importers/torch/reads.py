@@ -63,7 +63,7 @@ class _ReadMode(TorchFunctionMode):
 
 
 class Recording(_ReadMode):
-    """For eager. The model gets the `forced` value of a read in place of the true one."""
+    """Records eager's reads. The model gets a read's `forced` value in place of the true one."""
 
     def __init__(self, forced: Mapping[Read, Any] | None = None) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class Recording(_ReadMode):
 
 
 class Replay(_ReadMode):
-    """For a trace. A read gets its recorded value, unless it is known to be `variable`."""
+    """While tracing, gives a read its recorded value, unless it is known to be `variable`."""
 
     def __init__(self, recorded: Mapping[Read, Any], variable: Collection[Read]) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ from fusion_backend.importers.torch.trials import Mismatch, check_on, runs, vari
 _LARGER_TRIAL_COST = 2**22
 _NARROW_TRIAL_COST = 2**27
 _LARGER_SIZES = (4099, 2053, 1031, 521, 257, 131, 67, 37, 17)  # just past the usual thresholds
-_MOST_SCANNED = 64  # sizes on each side of the example's
+_MAX_SCANNED = 64  # sizes on each side of the example's
 _SMALL_SIZES = (2, 8)  # of the leading axis, and of any other
 
 
@@ -106,7 +106,7 @@ class _Trials:
         rest, size = self.small_sizes(kept=names), self.sizes[names[0]]
 
         def allowed_from(start: int) -> Iterable[int]:
-            sizes = range(start, start + _MOST_SCANNED)
+            sizes = range(start, start + _MAX_SCANNED)
             return (n for n in sizes if self.limits.allows(rest | dict.fromkeys(names, n)))
 
         tops = [self.limits.ranges[name].highest or 0 for name in names]
@@ -123,7 +123,7 @@ class _Trials:
     def last_agreeing(self, names: Sequence[str], step: int) -> tuple[int, str]:
         """How far from the example's size the graph is seen to be right, and why no farther."""
         edge = self.sizes[names[0]]
-        for size in range(edge + step, max(edge + step * _MOST_SCANNED, 1), step):
+        for size in range(edge + step, max(edge + step * _MAX_SCANNED, 1), step):
             if mismatch := self.mismatch(names, size, self.sizes):
                 return edge, _advice(size, mismatch)
             edge = size

@@ -148,7 +148,7 @@ def _restore(table: Any, before: dict[Any, Any]) -> list[Any]:
 
 
 def _version(tensor: torch.Tensor) -> int | None:
-    """None where a change may not show in it, as when batch norm updates its statistics."""
+    """The version counter, or None where it may miss a change, as of batch norm's statistics."""
     return None if tensor.nbytes <= _SMALL or tensor.is_inference() else version_of(tensor)
 
 

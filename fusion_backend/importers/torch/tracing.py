@@ -41,7 +41,7 @@ class Trace:
         return cls(converted.graph, interface, converted.squeezed)
 
     def requiring(self, conditions: Iterable[Dim]) -> "Trace":
-        """This trace, for those calls alone whose inputs' sizes meet `conditions`."""
+        """This trace, limited to the calls whose sizes meet `conditions`."""
         limits = self.interface.limits
         added = [
             x for x in conditions if isinstance(x, Dim) and set(x.names) <= limits.ranges.keys()
@@ -74,7 +74,7 @@ def describe_result(value: Any) -> tuple[results.Result, list[Any]]:
 
 
 class _Flat(nn.Module):
-    """Export knows few containers. Through this it sees none, so a model may use any."""
+    """Hides the model's containers from export, which supports only a few kinds."""
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
         super().__init__()
@@ -152,7 +152,7 @@ class Tracer:
 
         def forward(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
             as_ints = plain_sizes.sizes_as_ints(self._scopes)
-            with failures.explained(), patches.Respelling(), as_ints:
+            with failures.explained(), patches.ExportableOps(), as_ints:
                 structure, outputs = self._call(inputs, replay.active())
             structures.append(structure)
             return *outputs, *(operand for _, operand in replay.assumed)

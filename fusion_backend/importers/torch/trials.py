@@ -106,7 +106,7 @@ def _is_rounding(
     index: int,
     expected: torch.Tensor,
 ) -> bool:
-    """An op that takes us several steps rounds otherwise, which a pole or a step can magnify."""
+    """Whether rounding explains it. An operator that we decompose rounds differently."""
     reference = Reference(lambda: [torch.as_tensor(_run(trace, tensors, sizes)[index])])
     return reference.difference([expected]) is None
 
@@ -114,18 +114,18 @@ def _is_rounding(
 def check_on_other_values(trace: Trace, tracer: Tracer) -> Trace:
     """On an example of zeros or ones, two paths through a model may well agree."""
     example = tracer.example.tensors
-    return check_on(trace, tracer, varied(example)) if any(map(_is_flat, example)) else trace
+    return check_on(trace, tracer, varied(example)) if any(map(_is_uniform, example)) else trace
 
 
-def _is_flat(x: torch.Tensor) -> bool:
+def _is_uniform(x: torch.Tensor) -> bool:
     return x.is_floating_point() and x.numel() > 0 and bool((x == x.flatten()[0]).all())
 
 
 def varied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The noise is under 1, so that a float that holds an id keeps it."""
+    """Add noise to uniform tensors. It is under 1, so a float that holds an id keeps it."""
     generator = torch.Generator().manual_seed(0)
     return [
-        x + torch.rand(x.shape, generator=generator).to(x.dtype) / 2 if _is_flat(x) else x
+        x + torch.rand(x.shape, generator=generator).to(x.dtype) / 2 if _is_uniform(x) else x
         for x in tensors
     ]
 

@@ -34,7 +34,7 @@ def converts(names: str) -> Callable[[_Converter], _Converter]:
 
 
 def in_float32(converter: Callable[..., Node]) -> Callable[..., Node]:
-    """For an operator that takes us several ops: torch rounds a 16-bit result once, at its end."""
+    """For an operator that becomes several ops: torch rounds a 16-bit result once, at its end."""
 
     def convert(out: Type, *args: Any, **keywords: Any) -> Node:
         if out.dtype not in dtypes.LOW_FLOATS:

@@ -1,4 +1,4 @@
-"""The settings that suit a graph, for `optimize` and `tune_accuracy`."""
+"""The default settings for a graph, for `optimize` and `tune_accuracy`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,13 +12,13 @@ from fusion_backend.quantization.settings import Settings
 from fusion_backend.symbol import Symbol
 
 # Rows that these produce differ so much in size that each is better off with a scale of its own.
-_OF_ENCODERS = ("attention", "layer_norm", "rms_norm")
+_ENCODER_OPS = ("attention", "layer_norm", "rms_norm")
 # A layer with so few outputs is no faster in int8, and is often the one that gives the answer.
-_THIN = 16
-_SLIGHT = 0.01  # of all the layers' weights
+_THIN_WIDTH = 16
+_SMALL_SHARE = 0.01  # of all the layers' weights
 
 
-def suited_quantizer(
+def default_quantizer(
     sym: Symbol,
     calib_data: Any,
     options: Mapping[str, Any],
@@ -32,14 +32,14 @@ def suited_quantizer(
         raise OptionError("int8 needs calib_data here, since a convolution's scales are calibrated")
     sizes = {node: sum(map(_weight_count, found)) for node, found in layers.items()}
     of_convs = sum(sizes[node] for node, found in layers.items() if found[0].op == "conv")
-    is_encoder = bool(ops.intersection(_OF_ENCODERS)) and 2 * of_convs < sum(sizes.values())
+    is_encoder = bool(ops.intersection(_ENCODER_OPS)) and 2 * of_convs < sum(sizes.values())
     mode = "none" if is_encoder or calib_data is None else "naive"
     reasons = {
         node.name: "it is too small to gain from int8"
         for node, (layer, *_) in layers.items()
         if layer.op == "linear"
-        and _weight_count(layer) < _SLIGHT * sum(sizes.values())
-        and min(map(_fixed, layer.inputs[1].shape)) <= _THIN
+        and _weight_count(layer) < _SMALL_SHARE * sum(sizes.values())
+        and min(map(_fixed, layer.inputs[1].shape)) <= _THIN_WIDTH
     }
     settings = Settings(**{"calib_mode": mode, **given})
     return Quantizer(sym, calib_data, settings, options, reasons, keeps_batches=True)

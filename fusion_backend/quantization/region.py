@@ -1,7 +1,7 @@
-"""How far int8 reaches around its layers: which cheap nodes join them, and which values are bytes.
+"""The int8 region around the layers: which cheap nodes join it, and which values are quantized.
 
-The cheap nodes are *movers*, which hand bytes on under the scale that they came with, and sums and
-average pools, which read bytes and compute floats.
+There are two kinds of cheap node. *Movers* (views, concats and max pools) only move data, and so
+keep their input's scale. Sums and average pools read quantized values and compute floats.
 """
 
 from collections.abc import Collection, Iterator, Set
@@ -40,10 +40,10 @@ def _is_sum(node: Node) -> bool:
     )
 
 
-class Extent:
+class Int8Region:
     """`sites` have calibrated scales. `kept` names the nodes that stay float32.
 
-    The bytes of the `uneven` values are for layers to multiply, and go nowhere else.
+    A `mismatched` value is quantized only for the layers that multiply it.
     """
 
     def __init__(
@@ -51,13 +51,13 @@ class Extent:
         graph: Graph,
         sites: Collection[Site],
         kept: Collection[str],
-        uneven: Set[Node],
+        mismatched: Set[Node],
         *,
         is_full: bool,
     ) -> None:
         self._graph, self._sites = graph, {site.node: site for site in sites}
         cheap = {x for x in graph.nodes if x.name not in kept and _is_cheap(x)}
-        cheap = {x for x in cheap if uneven.isdisjoint(x.inputs)}
+        cheap = {x for x in cheap if mismatched.isdisjoint(x.inputs)}
 
         fed = set(self._sites)  # the values that come from int8 layers alone
         for node in graph.nodes:
@@ -84,12 +84,12 @@ class Extent:
         self.movers = dict.fromkeys(filter(_is_mover, self.cheap))
         # The concats that are int8 though not only layers read them, as `full` allows.
         joins = (x for x in self.movers if len(x.inputs) > 1)
-        self.loose_joins = [x for x in joins if x not in taken or x not in leading]
-        coded = [*(site.source for site in sites), *(x for node in self.cheap for x in node.inputs)]
-        self.coded = dict.fromkeys([*coded, *self.movers])
+        self.boundary_concats = [x for x in joins if x not in taken or x not in leading]
+        read = [*(site.source for site in sites), *(x for node in self.cheap for x in node.inputs)]
+        self.quantized = dict.fromkeys([*read, *self.movers])
         # An addend is read as bytes where that spares its producer from writing floats too.
-        self._addends = (fed if is_full else fed & taken & self.coded.keys()) - uneven
-        self.coded.update({x: None for site in sites for x in site.addends if x in self._addends})
+        self._addends = (fed if is_full else fed & taken & self.quantized.keys()) - mismatched
+        self.quantized |= {x: None for site in sites for x in site.addends if x in self._addends}
 
     def _multiplies(self, reader: Node, value: Node) -> bool:
         return reader in self._sites and self._sites[reader].source is value
@@ -113,9 +113,9 @@ class Extent:
         return bool(site and site.rereads_source and not self.passes_on_bytes(node, site.source))
 
     def groups(self) -> Iterator[list[Node]]:
-        """The coded values, grouped by the movers that make them share one scale."""
+        """The quantized values, grouped by the movers that make them share one scale."""
         seen: set[Node] = set()
-        for start in self.coded:
+        for start in self.quantized:
             group, pending = [], [start]
             while pending:
                 if (value := pending.pop()) not in seen:
@@ -134,7 +134,7 @@ class Extent:
         )
 
     def is_only_moved(self, value: Node) -> bool:
-        """Then its range need not be kept: clipping it clips what it becomes, and no more."""
+        """Whether only movers read its bytes. Its range then matters only through theirs."""
         if value in self.movers and self.is_read_as_floats(value):
             return False
         readers = self._graph.readers(value)

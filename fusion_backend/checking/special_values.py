@@ -1,6 +1,7 @@
-"""Where right kernels, torch's own among them, disagree by more than rounding.
+"""Where correct kernels, torch's own among them, disagree by more than rounding.
 
-That is at NaN, overflow and underflow. Some of a reference's trials read an operator the other way.
+That happens at NaN, overflow and underflow. So some of a `Reference`'s noisy runs, its trials,
+compute an operator as another kernel would.
 """
 
 import math
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fusion_backend._util.torch_internals import tree_map, tree_map_only
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
-_HIDING_TRIAL, _SPREADING_TRIAL = 3, 4
+_MASKED_NAN_TRIAL, _NAN_ROW_TRIAL = 3, 4
 UNROUNDED_TRIAL = 5
 _NAN_TRIAL, _LIMIT_TRIAL = 6, 7
 _FLUSHING_TRIAL = 8
@@ -22,8 +23,8 @@ _PRODUCTS = ("mm", "bmm", "addmm", "convolution")
 _IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
 
 
-def other_result(trial: int, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-    """Of the ATen operator `name`, or None if this trial reads it as torch does."""
+def alternative_result(trial: int, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    """The result of the ATen operator `name`, or None if this trial leaves it to torch."""
     if name == "gelu" and trial in (_NAN_TRIAL, _LIMIT_TRIAL):
         # Near infinity, some of torch's kernels overflow and some give the limit.
         is_huge = args[0].isinf() | (args[0] > torch.finfo(args[0].dtype).max / 2)
@@ -37,15 +38,15 @@ def other_result(trial: int, name: str, func: Any, args: Any, kwargs: Any) -> An
     return None
 
 
-class OtherAttention(TorchFunctionMode):
+class AlternativeAttention(TorchFunctionMode):
     """Torch's own kernels disagree on scores that are not finite.
 
     Under a causal mask they may or may not reach the result, and a row of NaN may become zeros.
     """
 
     def __init__(self, trial: int) -> None:
-        # Several trials hide them, to show the noise in the numbers that then come out.
-        self._hides, self._spreads = trial % 8 == _HIDING_TRIAL, trial == _SPREADING_TRIAL
+        # Several trials mask those scores, to show the noise in the numbers that then come out.
+        self._hides, self._spreads = trial % 8 == _MASKED_NAN_TRIAL, trial == _NAN_ROW_TRIAL
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

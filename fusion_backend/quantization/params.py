@@ -1,4 +1,4 @@
-"""How each value is written as bytes."""
+"""Quantization parameters: the dtype, scale and zero point of each quantized value."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,14 +15,14 @@ from fusion_backend.quantization.ranges import range_of
 from fusion_backend.quantization.settings import Collector, Settings
 from fusion_backend.quantization.statistics import Statistics
 
-_LEAST_SCALE = 1e-30
+_MIN_SCALE = 1e-30
 
 
 @dataclass(frozen=True, eq=False)
-class Code:
-    """With no scale, each row finds its own at run time.
+class QuantParams:
+    """With no scale, quantization is dynamic: each row gets its own scale at run time.
 
-    The factors broadcast to the value, which is multiplied by them first.
+    `factors` are those of smoothing. They broadcast to the value, which is first scaled by them.
     """
 
     dtype: str = "float32"
@@ -31,21 +31,21 @@ class Code:
     factors: Array | None = None
 
     @classmethod
-    def spanning(cls, low: float, high: float, dtype: str) -> "Code":
-        """A uint8 spends all its steps on the range, and an int8 keeps 0 in its middle."""
+    def spanning(cls, low: float, high: float, dtype: str) -> "QuantParams":
+        """The parameters that cover a range: asymmetric for uint8, and symmetric for int8."""
         low, high = min(low, 0), max(high, 0)
         span = max(high, -low) / 127 if dtype == "int8" else (high - low) / 255
-        scale = float(np.float32(max(span, _LEAST_SCALE) if span else 1))
+        scale = float(np.float32(max(span, _MIN_SCALE) if span else 1))
         if dtype == "int8":
             return cls("int8", scale, 0)
         return cls("uint8", scale, min(round(-low / scale), 255))
 
-    def encode(self, value: Node) -> Node:
+    def quantize(self, value: Node) -> Node:
         if self.scale is None:
             return apply("round_rows", value, self._constants[0])
         return apply("quantize", value, self._constants[0], dtype=self.dtype, **self._attrs)
 
-    def decode(self, value: Node, *, undo_factors: bool) -> Node:
+    def dequantize(self, value: Node, *, undo_factors: bool) -> Node:
         inverse = self._constants[1] if undo_factors else None
         return apply("dequantize", value, inverse, dtype="float32", **self._attrs)
 
@@ -72,18 +72,19 @@ class Code:
 
 def calibrated(
     values: Mapping[Node, Statistics], settings: Settings, factors: Array | None = None
-) -> Code:
-    """One code for all the values."""
+) -> QuantParams:
+    """One set of parameters that covers all the values."""
     mode, ranges = settings.calib_mode, list[Sequence[float]]()
     if settings.is_dynamic:
-        return Code(factors=factors)
+        return QuantParams(factors=factors)
     for node, statistics in values.items():
         if isinstance(mode, str):
             ranges.append(range_of(statistics, None if factors is None else factors.ravel(), mode))
         else:
             ranges.append(_collected_range(mode, node.name))
     lows, highs = zip(*ranges, strict=True)
-    return replace(Code.spanning(min(lows), max(highs), settings.quantized_dtype), factors=factors)
+    params = QuantParams.spanning(min(lows), max(highs), settings.quantized_dtype)
+    return replace(params, factors=factors)
 
 
 def _collected_range(collector: Collector, name: str) -> tuple[float, float]:
