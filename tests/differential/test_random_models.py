@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fusion_backend as fb
 from fusion_backend.calling.shapes import Limits
-from fusion_backend.importers.torch import tolerance
+from fusion_backend.checking import tolerance
 from tests.differential.blocks import BLOCKS, write_program
 from tests.differential.calls import Call
 from tests.differential.check import check, patterns_of, shares, unreached
