@@ -133,7 +133,7 @@ async def over_http(name, kind, body):
 
     path = f"/v2/models/{name}/infer"
     await app({"type": "http", "method": "POST", "path": path, "headers": headers}, receive, send)
-    status, reply = sent[0]["status"], sent[1]["body"]
+    status, reply = sent[0]["status"], b"".join(part["body"] for part in sent[1:])
     json_length = dict(sent[0]["headers"]).get(b"inference-header-content-length", len(reply))
     answer = json.loads(reply[: int(json_length)])
     assert status in (200, 400, 413, 504), (status, answer)
@@ -156,14 +156,17 @@ def check_echo(dtype, given, echoed):
 
 
 async def over_grpc(name, body):
+    exchange = service.begin()
     try:
         request = rpc.parse("InferRequest", body)
         request.model_name = name
-        (await rpc.infer(service, request)).SerializeToString()
+        await rpc.infer(service, request, exchange)
     except (Refusal, fb.InputError) as error:
         if as_refusal(error).status not in (400, 404, 413, 504):
             raise
         str(error).encode()
+    finally:
+        exchange.hold(0)
 
 
 def test_one(case):

@@ -48,6 +48,12 @@ def serve(
     max_body_mb: Annotated[
         int, _load(min=1, help="The largest request, once unpacked.")
     ] = Settings.max_body_mb,
+    max_connections: Annotated[
+        int, _load(min=1, help="On each port of each worker, if its limit of open files allows.")
+    ] = Settings.max_connections,
+    load_timeout: Annotated[
+        float, _load(help="Seconds in which a model's file must load and warm up.")
+    ] = Settings.load_timeout,
     assume_independent_rows: Annotated[
         list[str] | None,
         _load(metavar="MODEL", help="Batch this model, though its graph does not show it is safe."),
@@ -82,6 +88,8 @@ def serve(
         max_queue=max_queue,
         timeout=timeout,
         max_body_mb=max_body_mb,
+        max_connections=max_connections,
+        load_timeout=load_timeout,
         assume_independent_rows=tuple(assume_independent_rows or ()),
         token=read_token(token_file),
     )

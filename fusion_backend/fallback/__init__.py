@@ -22,6 +22,12 @@ def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int], safe: boo
     return interpreter.evaluate(node, inputs, sizes, safe)
 
 
+def foresee_bytes(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> int:
+    from fusion_backend.fallback import interpreter
+
+    return interpreter.foresee_bytes(node, inputs, sizes)
+
+
 def evaluate_constant(node: Node, safe: bool = False) -> Array | list[Array] | None:
     from fusion_backend.fallback import interpreter
 

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,15 @@ AS_STRIDED = {f"aten.as_strided{form}.default" for form in ("", "_copy", "_scatt
 _READ_MEMORY = AS_STRIDED | {
     *("aten.view.default", "aten._unsafe_view.default", "aten.view_as.default"),
     *("aten.view.dtype", "aten.view_as_complex.default"),
+}
+# The ops whose inputs' values, and not their sizes, say how many elements they allocate.
+_ELEMENTS: dict[str, Callable[..., Any]] = {
+    "aten.bincount.default": lambda ids, *_, **__: int(ids.max()) + 1,
+    "aten.one_hot.default": lambda ids, *_, **__: ids.numel() * (int(ids.max()) + 1),
+    "aten.repeat_interleave.Tensor": lambda counts, **_: counts.double().sum(),
+    "aten.repeat_interleave.self_Tensor": lambda x, counts, *_, **__: (
+        x.numel() * counts.double().mean()
+    ),
 }
 
 
@@ -84,6 +93,28 @@ def evaluate(node: Node, inputs: Sequence[Any], sizes: dict[str, int], safe: boo
         if isinstance(size, Dim) and size.is_name and size.text not in sizes:
             sizes[size.text] = value.shape[axis]
     return value
+
+
+def foresee_bytes(node: Node, inputs: Sequence[Any], sizes: dict[str, int]) -> int:
+    """The bytes of a result whose size depends on data, or 0 if its inputs' sizes bound them."""
+    if "." not in node.op:
+        return 0
+    attrs = dims.evaluate(node.attrs, sizes)
+    args, kwargs = _fill(attrs["args"], inputs), _fill(attrs["kwargs"], inputs)
+    if node.op in _ELEMENTS:
+        return int(_ELEMENTS[node.op](*args, **kwargs)) * 8 if args[0].numel() else 0
+    if all(source.dtype != dtypes.SCALAR for source in node.inputs):
+        return 0
+    # Its sizes are numbers that were read from data, so a run with no data gives its shape.
+    empty = [x.to("meta") if isinstance(x, Tensor) else x for x in inputs]
+    args, kwargs = _fill(attrs["args"], empty), _fill(attrs["kwargs"], empty)
+    if "device" in kwargs:
+        kwargs["device"] = "meta"
+    try:
+        result: Tensor = find_torch_op(node.op)(*args, **kwargs)
+    except (NotImplementedError, RuntimeError):  # the real run has the last word
+        return 0
+    return result.nbytes
 
 
 def _needs_plain_layout(node: Node) -> bool:

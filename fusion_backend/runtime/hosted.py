@@ -3,7 +3,8 @@
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ from fusion_backend.calling.tensors import to_array
 from fusion_backend.errors import FusionError, IdOutOfRangeError
 from fusion_backend.graph import Array, Node, dims, dtypes
 from fusion_backend.report import Kernel, TimedStep
+
+# A caller may set a function that raises where sizes which depend on data would take too much
+# memory. It gets the sizes that are known so far, and the bytes that an op is about to allocate.
+size_check = ContextVar[Callable[[Mapping[str, int], int], None] | None]("size_check", default=None)
 
 
 class Hosted(ABC):
@@ -48,6 +53,7 @@ class InTorch(Hosted):
     def __init__(self, node: Node, safe_accumulation: bool) -> None:
         super().__init__(node)
         self.kernel, self._is_safe = f"torch:{node.op}", safe_accumulation
+        self._size_names = dims.names_in(node.shape)
         self._constants = [
             fallback.to_tensor(x.value, x.dtype) if x.is_constant else None for x in node.inputs
         ]
@@ -55,8 +61,14 @@ class InTorch(Hosted):
     def _compute(self, values: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> Any:
         given = iter(values)
         inputs = [next(given) if constant is None else constant for constant in self._constants]
+        check = None if self._size_names <= sizes.keys() else size_check.get()
         try:
-            return fallback.evaluate(self.node, inputs, sizes, self._is_safe)
+            if check:
+                check(sizes, fallback.foresee_bytes(self.node, inputs, sizes))
+            result = fallback.evaluate(self.node, inputs, sizes, self._is_safe)
+            if check:
+                check(sizes, 0)
+            return result
         except (IndexError, RuntimeError) as error:
             is_lookup = "embedding" in self.node.op or self.node.op in ("index", "gather")
             if not (is_lookup and re.search("index|indices|idx", f"{type(error)} {error}".lower())):

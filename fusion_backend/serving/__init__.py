@@ -1,12 +1,15 @@
 """The Open Inference Protocol v2, over HTTP and gRPC. It needs no torch.
 
-    supervisor  worker          the processes of `fusion-backend serve`,
-    ports  channel              and their sockets
-    ray                         the same routes from Ray Serve's replicas
-    connection  asgi  bodies    HTTP
-    rpc  messages               gRPC
-    service  batching  metrics  the models by name, whatever the transport
-    files  model  tensors       a model: its file, its call, and its tensors on the wire
+    supervisor  worker              the processes of `fusion-backend serve`,
+    ports  channel                  and their sockets
+    ray                             the same routes from Ray Serve's replicas
+    listener  connection            HTTP: its connections,
+    asgi  bodies                    and its routes
+    rpc  messages                   gRPC
+    service  exchange  metrics      the models by name and their requests, whatever the transport
+    batching  lanes                 what shares a call, what is cut, and whose turn it is
+    files  model  tensors           a model: its file, its call, and its tensors on the wire,
+    costs  layout                   and what a call costs and where it has its rows
 
 Only `ray.build` is public.
 """

@@ -1,212 +1,217 @@
-"""One model's queue, and the calls that empty it.
+"""One model's requests, from their admission to the calls that answer them.
 
-No request waits for company. A batch is whatever arrived while the last call ran, so an idle server
-answers at once and a busy one batches more.
-
-A call runs on a thread, so that the event loop goes on. But handing it over costs more than a small
-model takes, so a call whose shapes were quick last time runs on the loop itself.
+A call has a budget of work. Requests within it share calls, in one lane. A larger request is cut
+into pieces, in another lane, so that the first lane and other models get a turn after each piece.
 """
 
 import asyncio
-from collections.abc import Hashable, Sequence
-from concurrent.futures import Executor
-from time import monotonic, thread_time
-from typing import NamedTuple, TypeAlias
+import math
+from collections.abc import Hashable
+from functools import partial
+from time import monotonic
 
 import numpy as np
 
 from fusion_backend.graph import Array
+from fusion_backend.serving.costs import Cost
+from fusion_backend.serving.exchange import Exchange
+from fusion_backend.serving.lanes import (
+    REMEMBERED,
+    Answer,
+    Call,
+    Form,
+    Job,
+    Lane,
+    Outcomes,
+    Scheduler,
+)
 from fusion_backend.serving.metrics import Counters
 from fusion_backend.serving.model import Model
-from fusion_backend.serving.refusal import Refusal, as_refusal, log
+from fusion_backend.serving.refusal import Refusal, as_refusal, log, too_much_memory
 from fusion_backend.serving.settings import Settings
 
-_QUICK = 0.003  # seconds for which a call may hold up the event loop
-_TICK = 0.005  # seconds between looks at the deadlines, while a call is on the thread
-_REMEMBERED = 4096  # sets of shapes
-
-
-class _Form(NamedTuple):
-    """What follows from a request's shapes."""
-
-    kind: Hashable  # equal for requests that may share a call
-    rows: int
-    can_share: bool
-    input_bytes: int
-    peak_bytes: int
-
-
-_Answer: TypeAlias = Sequence[Array]
-_Call: TypeAlias = tuple[list[Array], _Form, float, "asyncio.Future[_Answer]"]
-_Outcome: TypeAlias = tuple[Sequence[_Answer | Refusal], float]  # for each call, and the seconds
+_MARGIN = 1.25  # on the time that a request is expected to take
 
 
 class Batcher:
-    """All of it but `_run` belongs to the event loop."""
+    """All of it but `run_alone` and `run_together` belongs to the event loop."""
 
     def __init__(
-        self, model: Model, settings: Settings, counters: Counters, executor: Executor
+        self, model: Model, settings: Settings, counters: Counters, scheduler: Scheduler
     ) -> None:
-        self.model, self.counters = model, counters
-        self._max_batch, self._executor = min(settings.max_batch, model.most_rows), executor
-        self._max_queue, self._max_memory = settings.max_queue, settings.max_memory
-        self._batches = model.why_unbatched is None
-        self._forms: dict[Hashable, _Form] = {}
-        self._quick: set[Hashable] = set()
-        self._waiting: list[_Call] = []
-        self._waiting_bytes = 0
-        self._is_active = False
+        self.model, self.counters, self.settings = model, counters, settings
+        self.max_batch = min(settings.max_batch, model.most_rows)
+        self._has_rows = model.why_unbatched is None
+        self._forms: dict[Hashable, Form] = {}
+        self._whole, self._in_pieces = _Batches(self, scheduler), _Pieces(self, scheduler)
 
-    def submit(self, tensors: list[Array], deadline: float) -> "asyncio.Future[_Answer]":
-        """The model's outputs, or a Refusal. The deadline is on the clock of `monotonic`."""
-        shapes = tuple([tensor.shape for tensor in tensors])
-        form = self._forms.get(shapes) or self._admit(shapes, tensors)
-        waiting_bytes = self._waiting_bytes + form.input_bytes
-        if len(self._waiting) >= self._max_queue or waiting_bytes > self._max_memory:
-            raise Refusal(429, f"the queue is full, with {len(self._waiting)} requests: try again")
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[_Answer] = loop.create_future()
-        self._waiting.append((tensors, form, deadline, future))
-        self._waiting_bytes = waiting_bytes
-        if not self._is_active:
-            self._is_active = True
-            loop.call_soon(self._gather, 0)
+    def submit(
+        self, tensors: list[Array], exchange: Exchange, answer_factor: int
+    ) -> "asyncio.Future[Answer]":
+        """The model's outputs, or a Refusal. What cannot be answered in time is refused at once."""
+        model, limit, form = self.model, self.settings.max_memory, self.form_of(tensors)
+        if model.layout.bags and form.kind is not None and not model.layout.are_bags_whole(tensors):
+            form = form._replace(kind=None)
+        work, peak_bytes, answer_bytes = form.cost
+        is_cut = form.kind is not None and form.rows > 1 and model.takes_any_rows
+        is_cut = is_cut and not self.fits(work, peak_bytes)
+        if is_cut:
+            peak_bytes = self.form_of(model.layout.cut(tensors, 0, 1)).cost.peak_bytes
+        held = form.input_bytes + answer_factor * answer_bytes
+        if peak_bytes > limit or held > limit:
+            raise too_much_memory(model.describe(tensors), max(peak_bytes, held), limit)
+
+        lane = self._in_pieces if is_cut else self._whole
+        if lane.jobs:  # an empty lane refuses nothing, and so a wrong pace is put right
+            self._require_room(lane, work, exchange)
+        exchange.hold(held)
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        lane.add(Job(tensors, form, exchange, future, work))
         return future
 
-    def _admit(self, shapes: tuple[tuple[int, ...], ...], tensors: list[Array]) -> _Form:
-        """Check a request on its own: two that are wrong can add up to a batch that looks right."""
-        if (peak := self.model.check(tensors)) > self._max_memory:
-            given = zip(self.model.signature.inputs, shapes, strict=True)
+    def _require_room(self, lane: Lane, work: int, exchange: Exchange) -> None:
+        if (waiting := self._whole.waiting + self._in_pieces.waiting) >= self.settings.max_queue:
+            raise Refusal(429, f"the queue is full, with {waiting} requests: try again")
+        seconds = _MARGIN * lane.seconds_to_finish(work, self.model.call_work)
+        if seconds > (left := exchange.deadline - monotonic()) > 0:
             raise Refusal(
-                413,
-                f"input {', '.join(f'{spec.name!r} {list(shape)}' for spec, shape in given)} needs "
-                f"a tensor of {peak >> 20} MB, past the limit of {self._max_memory >> 20} MB "
-                "(16 times --max-body-mb): send it in parts",
+                429,
+                f"the server is overloaded: the answer would take about {seconds:.2f} s, "
+                f"and is due in {left:.2f} s. Try again",
+                retry_seconds=math.ceil(seconds - left),
             )
-        rows = shapes[0][0] if shapes and shapes[0] else 1
-        can_share = self._batches and rows > 0 and all(shape[:1] == (rows,) for shape in shapes)
-        kind = (can_share, *(shape[1:] if can_share else shape for shape in shapes))
-        if len(self._forms) >= _REMEMBERED:
+
+    def fits(self, work: int, peak_bytes: int) -> bool:
+        """Whether one call may cost so much."""
+        return work <= self.model.call_work and peak_bytes <= self.settings.max_memory
+
+    def form_of(self, tensors: list[Array]) -> Form:
+        """Check a request on its own: two that are wrong can add up to a batch that looks right."""
+        shapes = tuple([tensor.shape for tensor in tensors])
+        if form := self._forms.get(shapes):
+            return form
+        layout, input_bytes = self.model.layout, sum([tensor.nbytes for tensor in tensors])
+        work, peak_bytes, answer_bytes = self.model.check(tensors)
+        rows = layout.rows_of(shapes)
+        kind = layout.kind_of(shapes) if self._has_rows and (rows or 0) > 0 else None
+        if rows is None:
+            rows = shapes[0][0] if shapes and shapes[0] else 1
+        if len(self._forms) >= REMEMBERED:
             self._forms.clear()
-        form = _Form(kind, rows, can_share, sum(x.nbytes for x in tensors), peak)
+        form = Form(kind, max(rows, 0), input_bytes, Cost(max(work, 1), peak_bytes, answer_bytes))
         self._forms[shapes] = form
         return form
 
-    def _gather(self, seen: int) -> None:
-        """Let the loop read the requests that have already arrived. That takes no waiting."""
-        if seen < len(self._waiting) < min(self._max_batch, self._max_queue):
-            asyncio.get_running_loop().call_soon(self._gather, len(self._waiting))
-        else:
-            self._advance()
-
-    def _advance(self) -> None:
-        batch, rows = self._take()
-        if not batch:
-            self._is_active = False
-            return
-        key = (batch[0][1].kind, rows)
-        if key in self._quick:
-            self._finish(batch, key, self._run(batch))
-            return
-        running = asyncio.get_running_loop().run_in_executor(self._executor, self._run, batch)
-        running.add_done_callback(lambda _: self._finish(batch, key, running.result()))
-        self._watch(batch, running)
-
-    def _take(self) -> tuple[list[_Call], int]:
-        """The oldest request, and those that fit into one call with it."""
-        batch: list[_Call] = []
-        rest: list[_Call] = []
-        rows = peak = 0
-        for call in _alive(self._waiting):
-            form = call[1]
-            if not batch or (
-                form.can_share
-                and form.kind == batch[0][1].kind
-                and rows + form.rows <= self._max_batch
-                and peak + form.peak_bytes <= self._max_memory
-            ):
-                batch.append(call)
-                rows, peak = rows + form.rows, peak + form.peak_bytes
-            else:
-                rest.append(call)
-        self._keep(rest)
-        return batch, rows
-
-    def _keep(self, calls: list[_Call]) -> None:
-        self._waiting = calls
-        self._waiting_bytes = sum([call[1].input_bytes for call in calls])
-        self.counters.set_queued(len(calls))
-
-    def _watch(self, batch: list[_Call], running: "asyncio.Future[_Outcome]") -> None:
-        """One timer for all deadlines, as one for each request would cost more than its call."""
-        if not running.done():
-            self._keep(_alive(self._waiting))
-            running.get_loop().call_later(_TICK, self._watch, _alive(batch), running)
-
-    def _finish(self, batch: list[_Call], key: Hashable, outcome: _Outcome) -> None:
-        answers, seconds = outcome
-        if seconds > _QUICK:
-            self._quick.discard(key)
-        else:
-            if len(self._quick) >= _REMEMBERED:
-                self._quick.clear()
-            self._quick.add(key)
-        for (_, _, _, future), answer in zip(batch, answers, strict=True):
-            if future.done():
-                continue
-            if isinstance(answer, Refusal):
-                future.set_exception(answer)
-            else:
-                future.set_result(answer)
-        if self._waiting:
-            asyncio.get_running_loop().call_soon(self._gather, 0)
-        else:
-            self._is_active = False
-
-    def _run(self, batch: list[_Call]) -> _Outcome:
-        """Never raises. If a batch fails, each request runs alone and meets only its own fault."""
-        start = thread_time()  # which a pause of the whole process does not count in
-        answers: Sequence[_Answer | Refusal] | None = None
-        if len(batch) > 1 and self._batches:
-            answers = self._run_together(batch)
-        if answers is None:
-            answers = [self._run_alone(call) for call in batch]
-        return answers, thread_time() - start
-
-    def _run_alone(self, call: _Call) -> _Answer | Refusal:
+    def run_alone(self, tensors: list[Array], rows: int) -> Answer | Refusal:
         try:
-            return self._call(call[0], 1, call[1].rows)
+            return self._call(tensors, 1, rows)
         except Exception as error:
             refusal = as_refusal(error)
             return Refusal(refusal.status, str(refusal))  # without the frames, and their tensors
 
-    def _run_together(self, batch: list[_Call]) -> Sequence[_Answer] | None:
-        spans, rows = [], 0
-        for call in batch:
-            spans.append(slice(rows, rows := rows + call[1].rows))
-        try:
-            columns = zip(*[call[0] for call in batch], strict=True)
-            outputs = self._call([np.concatenate(parts) for parts in columns], len(batch), rows)
-        except Exception:
-            return None
-        if any(output.shape[:1] != (rows,) for output in outputs):
-            log.warning("an output does not have a row for each input row, so batching stops")
-            self._batches = False
-            self._forms = {}
-            return None
-        return [[output[span] for output in outputs] for span in spans]
+    def run_together(self, jobs: list[Job]) -> Outcomes:
+        """If a batch fails, each request runs alone and meets only its own fault."""
+        if len(jobs) > 1 and self._has_rows:
+            spans, rows = [], 0
+            for job in jobs:
+                spans.append(slice(rows, rows := rows + job.form.rows))
+            try:
+                tensors = self.model.layout.join([job.tensors for job in jobs])
+                outputs = self._call(tensors, len(jobs), rows)
+            except Exception:
+                pass
+            else:
+                if self.has_each_row(outputs, rows):
+                    return [[output[span] for output in outputs] for span in spans]
+        return [self.run_alone(job.tensors, job.form.rows) for job in jobs]
 
-    def _call(self, tensors: list[Array], requests: int, rows: int) -> _Answer:
+    def has_each_row(self, outputs: Answer, rows: int) -> bool:
+        """Only a model that was assumed to have independent rows can fail this."""
+        if all(output.shape[:1] == (rows,) for output in outputs):
+            return True
+        log.warning("an output does not have a row for each input row, so batching stops")
+        self._has_rows, self._forms = False, {}
+        return False
+
+    def _call(self, tensors: list[Array], requests: int, rows: int) -> Answer:
         start = monotonic()
         outputs = self.model.run(tensors)
         self.counters.count_call(requests, rows, monotonic() - start)
         return outputs
 
 
-def _alive(calls: list[_Call]) -> list[_Call]:
-    """Those whose client still waits. The late ones are told so."""
-    now = monotonic()
-    for _, _, deadline, future in calls:
-        if deadline < now and not future.done():
-            future.set_exception(Refusal(504, "the deadline passed before the model could answer"))
-    return [call for call in calls if not call[3].done()]
+class _Batches(Lane):
+    """A call has the oldest request, and those that fit in with it."""
+
+    def __init__(self, batcher: Batcher, scheduler: Scheduler) -> None:
+        super().__init__(scheduler, batcher.counters)
+        self._batcher = batcher
+        self._enough = min(batcher.max_batch, batcher.settings.max_queue)
+
+    def _is_worth_gathering(self) -> bool:
+        return len(self.jobs) < self._enough and self._work < self._batcher.model.call_work
+
+    def _next_call(self, jobs: list[Job]) -> Call:
+        batcher, batch = self._batcher, jobs[:1]
+        kind, rows, _, (work, peak_bytes, _) = jobs[0].form
+        for job in jobs[1:] if kind is not None else ():
+            if rows >= batcher.max_batch:
+                break
+            form = job.form
+            if (
+                form.kind == kind
+                and rows + form.rows <= batcher.max_batch
+                and batcher.fits(work + job.work, peak_bytes + form.cost.peak_bytes)
+            ):
+                batch.append(job)
+                rows, work = rows + form.rows, work + job.work
+                peak_bytes += form.cost.peak_bytes
+        shapes = kind if kind is not None else tuple([x.shape for x in jobs[0].tensors])
+        size = (shapes, rows, work.bit_length())
+        return Call(batch, work, size, partial(batcher.run_together, batch))
+
+    def _deliver(self, job: Job, outcome: Answer | Refusal) -> None:
+        job.end(outcome)
+
+
+class _Pieces(Lane):
+    """A call has the next rows of one request: all that are left, or a power of two."""
+
+    def __init__(self, batcher: Batcher, scheduler: Scheduler) -> None:
+        super().__init__(scheduler, batcher.counters)
+        self._batcher = batcher
+        self._piece = Form(None, 0, 0, Cost(0))  # of the call under way
+
+    def _next_call(self, jobs: list[Job]) -> Call:
+        job = next((job for job in jobs if job.rows_done), jobs[0])
+        batcher, start, end = self._batcher, job.rows_done, job.form.rows
+        if job.form.kind is None:
+            tensors, piece = job.tensors, job.form
+        else:
+            # From the share of the rows that would fit if they were all alike.
+            rows = 1 << (end * batcher.model.call_work // job.form.cost.work).bit_length()
+            while True:
+                tensors = batcher.model.layout.cut(job.tensors, start, min(start + rows, end))
+                piece = batcher.form_of(tensors)
+                if rows == 1 or batcher.fits(piece.cost.work, piece.cost.peak_bytes):
+                    break
+                rows //= 2
+        self._piece = piece
+        return Call([job], piece.cost.work, None, lambda: [batcher.run_alone(tensors, piece.rows)])
+
+    def _deliver(self, job: Job, outcome: Answer | Refusal) -> None:
+        if isinstance(outcome, Refusal):
+            where = f"counting rows from row {job.rows_done}: " if job.rows_done else ""
+            job.end(Refusal(outcome.status, f"{where}{outcome}"))
+        elif self._piece.rows == job.form.rows:
+            job.end(outcome)
+        elif not self._batcher.has_each_row(outcome, self._piece.rows):
+            job.form, job.rows_done, job.parts = job.form._replace(kind=None), 0, []
+        else:
+            job.parts.append(outcome)
+            job.rows_done += self._piece.rows
+            job.work = max(job.work - self._piece.cost.work, 1)
+            if job.rows_done == job.form.rows:
+                job.end([np.concatenate(parts) for parts in zip(*job.parts, strict=True)])
+            elif job.work * self.pace > _MARGIN * (job.exchange.deadline - monotonic()) > 0:
+                job.end(Refusal(429, "the request cannot finish by its deadline: send it in parts"))

@@ -18,6 +18,7 @@ from fusion_backend.serving.tensors import Signature, describe, finite_float
 MAX_CONTAINERS = 1 << 20  # arrays and objects: two bytes of JSON each, but 64 of memory
 MAX_NESTING = 1024  # where the parser stops
 
+_PART = 1 << 16
 _NONE: dict[str, Any] = {}
 
 
@@ -101,9 +102,16 @@ def write_response(
     if b"null" in text:  # which orjson writes for NaN and for both infinities
         for entry in entries:
             if "data" in entry:
-                entry["data"] = [_spelled(value) for value in entry["data"].tolist()]
+                entry["data"] = _with_words(entry["data"])
         text = orjson.dumps(document)
     return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
+
+
+def _with_words(values: Array) -> orjson.Fragment:
+    """In parts, as Python's numbers take eight times the memory of an array's."""
+    parts = (values[start : start + _PART].tolist() for start in range(0, len(values), _PART))
+    texts = (orjson.dumps([*map(_spelled, part)])[1:-1] for part in parts)
+    return orjson.Fragment(b"[%b]" % b",".join(texts))
 
 
 def _spelled(value: float) -> float | str:
@@ -170,11 +178,17 @@ def _parameters(owner: dict[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def refuse_extensions(parameters: Any) -> None:
+def refuse_extensions(parameters: dict[str, Any]) -> None:
     """Other parameters are ignored. To ignore these would give another answer than was meant."""
     for name in ("classification", "shared_memory_region"):
         if name in parameters:
             raise InputError(f"the parameter {name!r} belongs to an extension that is not served")
+    for name in ("sequence_id", "sequence_start", "sequence_end"):
+        if parameters.get(name):  # Triton takes 0, false and "" for no sequence
+            raise InputError(
+                f"the parameter {name!r} asks for a sequence, which is not served: "
+                "a model has one state, which all clients share"
+            )
 
 
 def _flag(parameters: dict[str, Any], name: str, default: bool) -> bool:

@@ -1,63 +1,81 @@
-"""uvicorn, as a worker runs it."""
+"""One HTTP connection: uvicorn's, with bounds on what a client can make it hold."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Sized
+from time import monotonic
 from typing import Any
 
 import httptools
 import uvicorn
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
-from fusion_backend.serving.asgi import App
-from fusion_backend.serving.ports import BACKLOG
+from fusion_backend.serving.asgi import HAS_LEFT
 from fusion_backend.serving.service import Service
-from fusion_backend.serving.settings import Address
 
 MAX_HEAD = 1 << 16  # bytes of a request's line and headers
-_IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that it is the one to close
+_MAX_PIPELINED = 128  # requests that wait behind the one that is being answered
 _JOINED = 1 << 14  # bytes of a body that are cheaper to copy than to send apart
 
 
-class HttpServer(uvicorn.Server):
-    def __init__(self, service: Service, address: Address) -> None:
-        config = uvicorn.Config(
-            App(service),
-            http=_Connection,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=int(service.settings.timeout) + 1,
-            ssl_certfile=address.tls_cert and str(address.tls_cert),
-            ssl_keyfile=address.tls_key and str(address.tls_key),
-        )
-        super().__init__(config)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The worker has its own use for them."""
-        yield
-
-
-class _Connection(HttpToolsProtocol):
+class Connection(HttpToolsProtocol):
     """uvicorn's own would keep headers of any size, and drop the body that follows an `Upgrade`.
 
     Java's client, unless told otherwise, offers an upgrade to HTTP/2 in its first request.
     """
 
     _unparsed = 0  # bytes since the last part of a body, or the last end of a request
+    _is_full = False
+    _stall: asyncio.TimerHandle | None = None
+
+    def __init__(self, service: Service, config: uvicorn.Config, state: ServerState) -> None:
+        super().__init__(config, state, {})
+        self._service, self._last_answer = service, monotonic()
+        self.ended = asyncio.Event()
+
+    def idle_since(self) -> float:
+        """Headers that come slowly count as silence."""
+        is_busy = self.cycle is not None and not self.cycle.response_complete
+        return math.inf if is_busy else self._last_answer
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._joining = _Joining(transport)
         super().connection_made(self._joining)  # type: ignore[arg-type]
+        self.flow = _Flow(transport, self.pipeline)
+        self.app_state[HAS_LEFT] = transport.is_closing
+        transport.set_write_buffer_limits(high=1, low=0)
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self.resume_writing()
+        self.ended.set()
+
+    def pause_writing(self) -> None:
+        """A client that takes nothing of its answer for a whole timeout is cut off."""
+        super().pause_writing()
+        self._stall = self.loop.call_later(self._service.settings.timeout, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._stall:
+            self._stall.cancel()
+
+    def send_400_response(self, msg: str) -> None:
+        self._service.unnamed.count_request(400, 0)
+        super().send_400_response(msg)
+
+    def on_headers_complete(self) -> None:
+        """With too many requests in line, the last one's answer closes the connection."""
+        if len(self.pipeline) < _MAX_PIPELINED and not self._is_full:
+            super().on_headers_complete()
+        else:
+            self._is_full, self.cycle.keep_alive = True, False
 
     def data_received(self, data: bytes) -> None:
         self._unparsed += len(data)
@@ -86,7 +104,8 @@ class _Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._unparsed = 0
-        super().on_body(body)
+        if not self._is_full:
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._unparsed = 0
@@ -94,7 +113,20 @@ class _Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._joining.flush()
+        self._last_answer = monotonic()
         super().on_response_complete()
+
+
+class _Flow(FlowControl):
+    """Reads nothing more while requests that were sent ahead wait in line."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if not len(self._pipeline):
+            super().resume_reading()
 
 
 class _Joining:
@@ -105,6 +137,8 @@ class _Joining:
         self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
+        if self.is_closing():  # uvicorn tells only the last request in line that its client left
+            return
         if head := self._head:
             self._head = b""
             if len(data) > _JOINED:

@@ -10,8 +10,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 SERVICE = "inference.GRPCInferenceService"
 
-# Fields are numbered from 1, in order. A star means repeated. A map is, on the wire, a repeated
-# pair, and the choices of a oneof are plain fields.
+# Fields are numbered from 1, in order, and a dash skips a number. A star means repeated. A map is,
+# on the wire, a repeated pair, an enum is an int32, and the choices of a oneof are plain fields.
 _MESSAGES = {
     "Empty": "",
     "Flag": "bool value",
@@ -22,6 +22,13 @@ _MESSAGES = {
         "string name, *string versions, string platform, "
         "*TensorMetadata inputs, *TensorMetadata outputs"
     ),
+    "InputConfig": "string name, int32 data_type, -, *int64 dims",
+    "OutputConfig": "string name, int32 data_type, *int64 dims",
+    "Config": (
+        "string name, string platform, -, int32 max_batch_size, "
+        "*InputConfig input, *OutputConfig output"
+    ),
+    "ModelConfig": "Config config",
     "Value": (
         "bool bool_param, int64 int64_param, string string_param, double double_param, "
         "uint64 uint64_param"
@@ -45,6 +52,12 @@ _MESSAGES = {
         "*Tensor outputs, *bytes raw_output_contents"
     ),
 }
+# The values of the configuration's enum, from 0.
+DATA_TYPES = [
+    f"TYPE_{name}"
+    for name in "INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 "
+    "STRING BF16".split()
+]
 
 
 def _build() -> dict[str, Any]:
@@ -53,6 +66,8 @@ def _build() -> dict[str, Any]:
     for message, fields in _MESSAGES.items():
         described = file.message_type.add(name=message)
         for number, field in enumerate(filter(None, fields.split(", ")), 1):
+            if field == "-":
+                continue
             kind, name = field.lstrip("*").split()
             label = kinds.LABEL_REPEATED if field.startswith("*") else kinds.LABEL_OPTIONAL
             added = described.field.add(name=name, number=number, label=label)

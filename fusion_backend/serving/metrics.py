@@ -8,7 +8,7 @@ prometheus-client's own multiprocess mode would take a lock for each count, and 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from prometheus_client import generate_latest
@@ -22,24 +22,12 @@ from prometheus_client.registry import Collector, CollectorRegistry
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
-_STATUSES = (200, 400, 404, 408, 413, 415, 429, 499, 500, 503, 504)
+UNNAMED = ""  # the table of the refusals that belong to no model
+
+_STATUSES = (200, 400, 401, 404, 405, 408, 413, 415, 429, 499, 500, 503, 504)
 _SECONDS = (
-    1e-4,
-    2.5e-4,
-    5e-4,
-    1e-3,
-    2.5e-3,
-    5e-3,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
+    *(1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10),
+    *(20, 30, 60, 120, 300, 900, 3600, 86400),  # shown as far as the timeout reaches
 )
 _REQUESTS = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -76,23 +64,30 @@ class Counters:
     def count_load(self, succeeded: bool) -> None:
         self._row[_LOADS if succeeded else _BAD_LOADS] += 1
 
-    def set_queued(self, requests: int) -> None:
-        self._row[_QUEUED] = requests
+    def add_queued(self, requests: int) -> None:
+        self._row[_QUEUED] += requests
+
+    def clear_queued(self) -> None:
+        self._row[_QUEUED] = 0
 
     def totals(self) -> list[float]:
         return list(np.frombuffer(self._table).reshape(-1, _WIDTH).sum(0))
 
 
-def render(models: Iterable[tuple[str, Mapping[str, str] | None, Counters]]) -> bytes:
+_Models: TypeAlias = Iterable[tuple[str, Mapping[str, str] | None, Counters]]
+
+
+def render(models: _Models, timeout: float) -> bytes:
     """The page for a scrape, from each model's name, its labels if it is loaded, and its counts."""
     registry = CollectorRegistry()
-    registry.register(_Scrape(models))
+    registry.register(_Scrape(models, timeout))
     return generate_latest(registry)
 
 
 class _Scrape(Collector):
-    def __init__(self, models: Iterable[tuple[str, Mapping[str, str] | None, Counters]]) -> None:
+    def __init__(self, models: _Models, timeout: float) -> None:
         self._models = models
+        self._seconds = _SECONDS[: bisect_left(_SECONDS, max(timeout, 10)) + 1]
 
     def collect(self) -> Iterator[Metric]:
         def family(kind: Any, name: str, text: str, *labels: str) -> Any:
@@ -102,7 +97,7 @@ class _Scrape(Collector):
         families: list[Metric] = []
         info = family(GaugeMetricFamily, "model_info", "The model that is being served.")
         loads = family(CounterMetricFamily, "model_loads", "Files that were tried.", "result")
-        answers = family(CounterMetricFamily, "requests", "Requests for inference.", "code")
+        answers = family(CounterMetricFamily, "requests", "Inferences, and all refusals.", "code")
         latency = family(HistogramMetricFamily, "request_seconds", "From request to answer.")
         queued = family(GaugeMetricFamily, "queued_requests", "Requests that wait for a call.")
         batch = family(HistogramMetricFamily, "batch_requests", "Requests in one call.")
@@ -111,13 +106,15 @@ class _Scrape(Collector):
 
         for name, labels, counters in self._models:
             totals = counters.totals()
+            for status, column in _BY_STATUS.items():
+                answers.add_metric([name, str(status)], totals[column])
+            if name == UNNAMED:
+                continue
             if labels is not None:
                 info.add_sample(info.name, {"model": name, **labels}, 1)
             loads.add_metric([name, "ok"], totals[_LOADS])
             loads.add_metric([name, "failed"], totals[_BAD_LOADS])
-            for status, column in _BY_STATUS.items():
-                answers.add_metric([name, str(status)], totals[column])
-            latency.add_metric([name], *_histogram(_SECONDS, totals[_LATENCY:_BATCH]))
+            latency.add_metric([name], *_histogram(self._seconds, totals[_LATENCY:_BATCH]))
             queued.add_metric([name], totals[_QUEUED])
             batch.add_metric([name], *_histogram(_REQUESTS, totals[_BATCH:]))
             rows.add_metric([name], totals[_ROWS])
@@ -129,4 +126,5 @@ def _histogram(
     bounds: Sequence[float], columns: Sequence[float]
 ) -> tuple[list[tuple[str, float]], float]:
     names = [*(str(float(bound)) for bound in bounds), "+Inf"]
-    return list(zip(names, accumulate(columns[:-1]), strict=True)), columns[-1]
+    counts = list(accumulate(columns[:-1]))
+    return list(zip(names, [*counts[: len(bounds)], counts[-1]], strict=True)), columns[-1]

@@ -1,7 +1,6 @@
 """What a server needs of a model: a call on arrays, a signature, and what a shape will cost."""
 
 import contextlib
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,14 +8,18 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from fusion_backend import api, artifact
+from fusion_backend.calling.shapes import Limits
 from fusion_backend.calling.values import batch_names, made_up
 from fusion_backend.errors import FusionError, InputError
-from fusion_backend.graph import Array, Shape, dtypes
+from fusion_backend.graph import Array, Dim
+from fusion_backend.graph.bags import Bags, without_bags
 from fusion_backend.graph.rows import why_rows_interact
 from fusion_backend.model import FusedModel
-from fusion_backend.ops.dims import dims_in, evaluate
+from fusion_backend.runtime.hosted import size_check
+from fusion_backend.serving.costs import AS_JSON, LEAST_CALL_WORK, Cost, Costs
 from fusion_backend.serving.files import Snapshot
-from fusion_backend.serving.refusal import log
+from fusion_backend.serving.layout import Layout
+from fusion_backend.serving.refusal import log, too_much_memory
 from fusion_backend.serving.settings import Settings
 from fusion_backend.serving.tensors import Signature
 
@@ -27,11 +30,18 @@ _WARM_SECONDS = 0.5  # after which larger batches are left to their first reques
 class Model:
     run: Callable[[list[Array]], Sequence[Array]]
     signature: Signature
-    # Raises InputError for shapes that the model does not take. Gives its largest tensor's bytes.
-    check: Callable[[list[Array]], int] = lambda tensors: 0
+    # Raises InputError for shapes that the model does not take.
+    check: Callable[[list[Array]], Cost] = lambda tensors: Cost(sum(x.nbytes for x in tensors))
     why_unbatched: str | None = "nothing is known of its rows"
     most_rows: int = sys.maxsize  # that the model takes in one call
     labels: Mapping[str, str] = field(default_factory=dict)  # for the metrics
+    layout: Layout = field(default_factory=Layout)
+    call_work: int = LEAST_CALL_WORK  # the budget of one call, in the unit of `Cost.work`
+    takes_any_rows: bool = True  # up to `most_rows`, so that a request can be cut anywhere
+
+    def describe(self, tensors: Sequence[Array]) -> str:
+        given = zip(self.signature.inputs, tensors, strict=True)
+        return "input " + ", ".join(f"{spec.name!r} {list(x.shape)}" for spec, x in given)
 
     @property
     def summary(self) -> str:
@@ -47,7 +57,7 @@ def load(snapshot: Snapshot, settings: Settings, options: Mapping[str, Any]) -> 
     name = snapshot.name
     fused = api.load_file(snapshot.path, options, snapshot.copy.fileno())
     summary = artifact.summary(fused.symbol)
-    model = adapt(fused, name in settings.assume_independent_rows)
+    model = adapt(fused, name in settings.assume_independent_rows, settings.max_memory)
     labels = {
         "checksum": summary.checksum,
         "backend": summary.backend,
@@ -62,40 +72,60 @@ def load(snapshot: Snapshot, settings: Settings, options: Mapping[str, Any]) -> 
     return replace(model, labels=labels)
 
 
-def adapt(fused: FusedModel, has_independent_rows: bool = False) -> Model:
+def adapt(
+    fused: FusedModel, has_independent_rows: bool = False, max_memory: int = Settings().max_memory
+) -> Model:
     if not fused.inputs:
         raise FusionError("the model takes no tensor, and only one that does can be served")
-    interface, graph = fused.symbol._interface, fused.symbol._graph
+    interface, graph, limits = fused.symbol._interface, fused.symbol._graph, fused._interface.limits
     places = [output.index for output in interface.output_names.values()]
-    free = set(interface.limits.ranges)
-    growing = {
-        (node.shape, dtypes.storage(node.dtype).itemsize)
-        for node in (*graph.inputs, *graph.nodes)
-        if node.dtype in dtypes.PLAIN and set() < _names_in(node.shape) <= free
-    }
+    costs = Costs(graph, [graph.outputs[place] for place in places])
+
+    def check_sizes(sizes: Mapping[str, int], next_bytes: int) -> None:
+        _, peak_bytes, answer_bytes = costs.at(sizes)
+        if (nbytes := max(peak_bytes, next_bytes, AS_JSON * answer_bytes)) > max_memory:
+            raise too_much_memory("with these values, the call", nbytes, max_memory)
 
     def run(tensors: list[Array]) -> list[Array]:
         if interface.updates:  # a request's own arrays are read-only
             tensors = [tensor.copy() for tensor in tensors]
-        outputs = fused._call_flat(tensors)
+        size_check.set(check_sizes)
+        try:
+            outputs = fused._call_flat(tensors)
+        finally:
+            size_check.set(None)
         return [outputs[place] for place in places]
 
-    def check(tensors: list[Array]) -> int:
-        sizes = interface.limits.check(tensors)
-        costs = (math.prod(evaluate(shape, sizes)) * width for shape, width in growing)
-        return int(max(costs, default=0))
-
+    by_rows, bags = without_bags(graph)
     if interface.updates:
         why_unbatched: str | None = "a call changes its state or its inputs"
     else:
-        why_unbatched = None if has_independent_rows else why_rows_interact(graph)
-    highest = (interface.limits.ranges[name].highest for name in batch_names(interface.limits))
-    most_rows = min(filter(None, highest), default=sys.maxsize)
-    return Model(run, Signature(fused.inputs, fused.outputs), check, why_unbatched, most_rows)
+        why_unbatched = None if has_independent_rows else why_rows_interact(by_rows)
+    names = batch_names(limits)
+    return Model(
+        run,
+        Signature(fused.inputs, fused.outputs),
+        lambda tensors: costs.at(limits.check(tensors)),
+        why_unbatched,
+        min(filter(None, (limits.ranges[name].highest for name in names)), default=sys.maxsize),
+        layout=Layout(bags),
+        call_work=costs.call_work,
+        takes_any_rows=_takes_any_rows(limits, bags),
+    )
 
 
-def _names_in(shape: Shape) -> set[str]:
-    return {name for dim in dims_in(shape) for name in dim.names}
+def _takes_any_rows(limits: Limits, bags: Sequence[Bags]) -> bool:
+    """Whether the model takes every part of a request that it takes, down to one row."""
+    least = {index: 0 for each in bags for index in each.values}
+    least |= {each.offsets: 2 for each in bags if each.closed}
+    for index, spec in enumerate(limits.inputs):
+        if not (spec.shape and isinstance(size := spec.shape[0], Dim)):
+            return False
+        allowed = [limits.allowed(name) for name in size.names]
+        lowest = size.evaluate({n: x.lowest for n, x in zip(size.names, allowed, strict=True)})
+        if lowest > least.get(index, 1) or any(x.conditions for x in allowed):
+            return False
+    return True
 
 
 def _warm(fused: FusedModel, max_batch: int) -> None:

@@ -21,16 +21,16 @@ class Ports:
         self.http = _bind(address, address.port, workers)
         for each in self.http:
             each.listen(BACKLOG)
+            each.setblocking(False)
         # gRPC opens its own sockets. This one never listens, and only keeps the port for them.
         self._held = [] if address.grpc_port is None else _bind(address, address.grpc_port, 1)
         host, port = self.http[0].getsockname()[:2]
         grpc_port = self._held[0].getsockname()[1] if self._held else None
         self.address = replace(address, host=host, port=port, grpc_port=grpc_port)
 
-    def close(self, but: socket.socket | None = None) -> None:
-        for each in (*self.http, *self._held):
-            if each is not but:
-                each.close()
+    def close(self, keep_http: bool = False) -> None:
+        for each in self._held if keep_http else (*self.http, *self._held):
+            each.close()
 
 
 def _bind(address: Address, port: int, count: int) -> list[socket.socket]:

@@ -15,9 +15,17 @@ quote = _short.repr  # a client's value, in a message: escaped, and never long
 class Refusal(FusionError):
     """Carries an HTTP status, which gRPC translates."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_seconds: int = 1) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_seconds = status, retry_seconds
+
+
+def too_much_memory(inputs: str, nbytes: int, limit: int) -> Refusal:
+    return Refusal(
+        413,
+        f"{inputs} needs {nbytes >> 20} MB, past the limit of {limit >> 20} MB "
+        "(16 times --max-body-mb): send it in parts",
+    )
 
 
 def as_refusal(error: Exception) -> Refusal:

@@ -4,15 +4,18 @@ import asyncio
 import ctypes
 import gc
 import hmac
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any
 
-from fusion_backend.errors import FusionError, InputError
+from fusion_backend.errors import FusionError
 from fusion_backend.serving import metrics
 from fusion_backend.serving.batching import Batcher
+from fusion_backend.serving.exchange import Budget, Exchange
 from fusion_backend.serving.files import Snapshot
-from fusion_backend.serving.metrics import Counters
+from fusion_backend.serving.lanes import Scheduler
+from fusion_backend.serving.metrics import UNNAMED, Counters
 from fusion_backend.serving.model import Loader, Model
 from fusion_backend.serving.refusal import Refusal, quote
 from fusion_backend.serving.settings import Settings
@@ -28,15 +31,23 @@ class Service:
         self.is_ready = False  # whoever installs the models says when all are there
         self.is_draining = False
         self.batchers: dict[str, Batcher] = {}
-        self.counters: dict[str, Counters] = {}  # also of models that are yet to load
-        # One long call at a time, so that a worker keeps to its share of the cores.
-        self._executor = ThreadPoolExecutor(1, "fusion-call")
+        self.counters = {UNNAMED: Counters()}  # by model, also of those that are yet to load
+        self.budget = Budget(settings.max_memory)
+        self._scheduler = Scheduler()
         self._token = settings.token.encode() if settings.token else None
+
+    @property
+    def unnamed(self) -> Counters:
+        return self.counters[UNNAMED]
+
+    def begin(self, has_left: Callable[[], bool] | None = None) -> Exchange:
+        """A transport that cancels the task of a client that has left needs no `has_left`."""
+        return Exchange(self.budget, self.unnamed, self.settings.timeout, has_left or _stays)
 
     def install(self, name: str, model: Model) -> None:
         """Serve `model` from now on. One that it replaces still answers the requests it has."""
         counters = self.counters.setdefault(name, Counters())
-        self.batchers[name] = Batcher(model, self.settings, counters, self._executor)
+        self.batchers[name] = Batcher(model, self.settings, counters, self._scheduler)
 
     async def load(self, snapshot: Snapshot, loader: Loader) -> Model:
         """Load while the old model serves, and then install. A FusionError changes nothing."""
@@ -64,7 +75,7 @@ class Service:
 
     def find(self, name: str, version: str = "") -> Batcher:
         if (batcher := self.batchers.get(name)) is None:
-            if name in self.counters and not self.is_ready:
+            if name and name in self.counters and not self.is_ready:
                 raise Refusal(503, f"model {name!r} is not loaded yet")
             known = ", ".join(map(repr, sorted(self.batchers))) or "none"
             raise Refusal(404, f"no model is named {quote(name)}. The server has: {known}")
@@ -79,14 +90,6 @@ class Service:
         if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
             raise Refusal(401, "the request needs the server's token: Authorization: Bearer TOKEN")
 
-    def seconds_for(self, timeout: Any) -> float:
-        """How long a request may take, whose parameter `timeout` gives microseconds or None."""
-        if timeout is None:
-            return self.settings.timeout
-        if type(timeout) not in (int, float) or not 0 <= timeout < 2**63:
-            raise InputError(f"the parameter 'timeout' must be microseconds, not {quote(timeout)}")
-        return float(min(timeout / 1e6 or self.settings.timeout, self.settings.timeout))
-
     def takes_requests(self, name: str | None = None, version: str = "") -> bool:
         """The readiness of the server, or of one model."""
         if name is None:
@@ -95,7 +98,8 @@ class Service:
 
     def describe(self) -> dict[str, Any]:
         version = metadata.version("fusion-backend")
-        return {"name": "fusion-backend", "version": version, "extensions": ["binary_tensor_data"]}
+        extensions = ["binary_tensor_data", "model_configuration"]
+        return {"name": "fusion-backend", "version": version, "extensions": extensions}
 
     def describe_model(self, name: str, version: str = "") -> dict[str, Any]:
         signature = self.find(name, version).model.signature
@@ -107,9 +111,35 @@ class Service:
             "outputs": [describe(spec) for spec in signature.outputs],
         }
 
+    def describe_config(self, name: str, version: str = "") -> dict[str, Any]:
+        """Triton's form, in which a model that batches leaves the batch out of its shapes."""
+        batcher, described = self.find(name, version), self.describe_model(name, version)
+        has_batch = batcher.model.why_unbatched is None and all(
+            tensor["shape"][:1] == [-1] for tensor in (*described["inputs"], *described["outputs"])
+        )
+        has_batch = has_batch and not batcher.model.layout.bags
+
+        def configured(tensor: dict[str, Any]) -> dict[str, Any]:
+            data_type = "TYPE_" + tensor["datatype"].replace("BYTES", "STRING")
+            dims = tensor["shape"][has_batch:]
+            return {"name": tensor["name"], "data_type": data_type, "dims": dims}
+
+        return {
+            "name": name,
+            "platform": described["platform"],
+            "max_batch_size": min(batcher.model.most_rows, 2**31 - 1) if has_batch else 0,
+            "input": [*map(configured, described["inputs"])],
+            "output": [*map(configured, described["outputs"])],
+        }
+
     def render_metrics(self) -> bytes:
         labels = {name: batcher.model.labels for name, batcher in self.batchers.items()}
-        return metrics.render([(name, labels.get(name), c) for name, c in self.counters.items()])
+        models = [(name, labels.get(name), counters) for name, counters in self.counters.items()]
+        return metrics.render(models, self.settings.timeout)
+
+
+def _stays() -> bool:
+    return False
 
 
 def _sweep() -> None:

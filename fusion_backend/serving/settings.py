@@ -23,13 +23,17 @@ class Settings:
     max_body_mb: int = 64
     assume_independent_rows: tuple[str, ...] = ()  # names of models
     token: str | None = field(default=None, repr=False)
+    max_batch_tokens: int = 512  # of texts, in one call
+    max_connections: int = 4096  # on each port of each worker
+    load_timeout: float = 600.0  # seconds in which a file must load and warm up
 
     def __post_init__(self) -> None:
-        for name in ("max_batch", "max_queue", "max_body_mb"):
+        for name in "max_batch max_batch_tokens max_queue max_body_mb max_connections".split():
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise OptionError(f"{name} is {value!r}; expected a whole number from 1 up")
-        if type(self.timeout) not in (int, float) or not 0 < self.timeout <= _DAY:
-            raise OptionError(f"timeout is {self.timeout!r}; expected seconds, up to {_DAY}")
+        for name in ("timeout", "load_timeout"):
+            if type(value := getattr(self, name)) not in (int, float) or not 0 < value <= _DAY:
+                raise OptionError(f"{name} is {value!r}; expected seconds, up to {_DAY}")
         if not isinstance(self.assume_independent_rows, list | tuple):
             raise OptionError("assume_independent_rows must be a list of models' names")
 
@@ -39,7 +43,7 @@ class Settings:
 
     @property
     def max_memory(self) -> int:
-        """The most bytes in one tensor of a call, in one queue, and in bodies on their way in."""
+        """The most bytes in the tensors of one call, and in all that is held for clients."""
         return 16 * self.max_body
 
 

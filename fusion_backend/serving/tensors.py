@@ -22,6 +22,9 @@ MAX_SIZE = 1 << 31  # of a shape, as the product of its sizes other than 0
 DATATYPES = {
     "bool": ("BOOL", "?"),
     "uint8": ("UINT8", "B"),
+    "uint16": ("UINT16", "H"),
+    "uint32": ("UINT32", "I"),
+    "uint64": ("UINT64", "Q"),
     "int8": ("INT8", "b"),
     "int16": ("INT16", "h"),
     "int32": ("INT32", "i"),
@@ -49,7 +52,7 @@ class Datatype:
     def __init__(self, dtype: str) -> None:
         self.name, self._code = DATATYPES[dtype]
         self.numpy = dtypes.numbers(dtype)
-        self._packed = np.dtype(self._code)
+        self._packed = np.dtype("float32") if dtype == "bfloat16" else self.numpy
         self._is_float = dtype in dtypes.FLOATS
         self._plain: set[type] = (
             {int, float} if self._is_float else {bool if dtype == "bool" else int}

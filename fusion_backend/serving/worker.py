@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,8 +16,8 @@ import uvloop
 
 from fusion_backend.errors import FusionError
 from fusion_backend.serving import channel
-from fusion_backend.serving.connection import HttpServer
 from fusion_backend.serving.files import Snapshot
+from fusion_backend.serving.listener import Listener, connection_limit
 from fusion_backend.serving.metrics import Counters
 from fusion_backend.serving.model import Loader
 from fusion_backend.serving.service import Service
@@ -34,15 +35,17 @@ class Worker:
         self,
         index: int,
         orders: socket.socket,
-        http: socket.socket,
+        http: Sequence[socket.socket],
         address: Address,
         settings: Settings,
         loader: Loader,
     ) -> None:
-        self._index, self._orders, self._socket = index, orders, http
+        self._index, self._orders = index, orders
         self._address, self._loader = address, loader
         self._service = Service(settings)
-        self._http = HttpServer(self._service, address)
+        ports = 1 if address.grpc_port is None else 2
+        self._max_connections = connection_limit(settings.max_connections, ports)
+        self._http = Listener(self._service, address, http, self._max_connections)
         self._http_task: asyncio.Task[None] | None = None
         self._grpc: Any = None
 
@@ -77,7 +80,7 @@ class Worker:
     async def count(self, name: str, table: IO[bytes]) -> None:
         with table:
             counters = Counters(mmap.mmap(table.fileno(), 0), self._index)
-        counters.set_queued(0)  # a worker that died here may have left a number
+        counters.clear_queued()  # a worker that died here may have left a number
         self._service.counters[name] = counters
 
     async def load(self, name: str, path: str, copy: IO[bytes]) -> None:
@@ -92,12 +95,16 @@ class Worker:
     async def drop(self, name: str) -> None:
         self._service.remove(name)
 
-    async def listen(self) -> None:
-        self._http_task = asyncio.create_task(self._http.serve([self._socket]))
+    async def listen(self, sockets: list[int]) -> None:
+        """On its own HTTP socket, and on those of any workers that cannot."""
+        self._http.accept_on(sockets)
+        if self._http_task is not None:
+            return
+        self._http_task = asyncio.create_task(self._http.serve([]))
         if self._address.grpc_port is not None:
             from fusion_backend.serving import rpc  # gRPC starts threads, so only after the fork
 
-            self._grpc = rpc.make_server(self._service, self._address)
+            self._grpc = rpc.make_server(self._service, self._address, self._max_connections)
             await self._grpc.start()
 
     async def ready(self) -> None:
@@ -108,7 +115,7 @@ class Worker:
         if self._http_task is None:
             return
         await asyncio.sleep(_LINGER_SECONDS)
-        self._http.should_exit = True
+        self._http.stop()
         if self._grpc is not None:
             await self._grpc.stop(self._service.settings.timeout)
         await self._http_task

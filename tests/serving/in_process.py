@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.graph import Dim
-from fusion_backend.serving.asgi import App
+from fusion_backend.serving.asgi import HAS_LEFT, App
 from fusion_backend.serving.model import Model
 from fusion_backend.serving.service import Service
 from fusion_backend.serving.settings import Settings
@@ -44,7 +44,7 @@ class Routes:
         self.service.is_ready = True
         self._app = App(self.service)
 
-    async def send(self, body=None, path=INFER, **headers):
+    async def send(self, body=None, path=INFER, has_left=None, **headers):
         """`body` is a document, bytes, or an async iterator of parts. With none, this is a GET."""
         sent = []
 
@@ -61,8 +61,9 @@ class Routes:
         pairs = [(k.replace("_", "-").encode(), str(v).encode()) for k, v in headers.items()]
         method = "GET" if body is None else "POST"
         scope = {"type": "http", "method": method, "path": path, "headers": pairs}
-        await self._app(scope, receive, keep)
-        return Reply(sent[0]["status"], dict(sent[0]["headers"]), sent[1]["body"])
+        await self._app(scope | {"state": {HAS_LEFT: has_left}}, receive, keep)
+        whole = b"".join(message["body"] for message in sent[1:])
+        return Reply(sent[0]["status"], dict(sent[0]["headers"]), whole)
 
     def __call__(self, *args, **kwargs):
         return asyncio.run(self.send(*args, **kwargs))

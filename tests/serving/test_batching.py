@@ -124,7 +124,7 @@ def test_an_output_with_no_row_for_each_row_is_not_dealt_out():
 def test_a_lone_request_waits_for_no_timer():
     async def scenario():
         routes, loop, timers = Routes(stub()), asyncio.get_running_loop(), []
-        while not routes.service.find("m")._quick:
+        while not routes.service.find("m")._whole._quick:
             await routes.send(ones(1, 1))
         loop.call_at = lambda *arguments, **_: timers.append(arguments)
         return (await routes.send(ones(1, 1))).status, timers

@@ -116,7 +116,12 @@ def test_health_and_metadata(server, triton):
         assert client.is_server_live()
         assert client.is_server_ready()
         assert [client.is_model_ready(name) for name in ("census", "notes")] == [True, False]
-        assert client.get_server_metadata(**as_json)["extensions"] == ["binary_tensor_data"]
+        assert "binary_tensor_data" in client.get_server_metadata(**as_json)["extensions"]
+        config = client.get_model_config("census", **as_json)
+        config = config.get("config", config)
+        (x,), (y,) = config["input"], config["output"]
+        assert (x["name"], x["data_type"], list(map(int, x["dims"]))) == ("x", "TYPE_FP32", [9])
+        assert (y["name"], config["max_batch_size"] > 0) == ("output_0", True)
         (x,) = client.get_model_metadata("census", **as_json)["inputs"]
         assert (x["name"], x["datatype"], list(map(int, x["shape"]))) == ("x", "FP32", [-1, 9])
 
@@ -125,6 +130,16 @@ def test_health_and_metadata(server, triton):
 def test_a_client_reads_the_cause(server, client, status):
     with pytest.raises(InferenceServerException, match=f"{status}.*input 'x', row 0.*id -2"):
         ask(server, client, "census", "output_0", x=np.full((1, 9), -2, np.float32))
+
+
+@pytest.mark.parametrize("triton", [triton_http, triton_grpc])
+def test_a_sequence_is_refused(server, triton):
+    inputs = [triton.InferInput("x", [1, 9], "FP32").set_data_from_numpy(census_rows(1))]
+    url = server.grpc_url if triton is triton_grpc else server.url
+    with triton.InferenceServerClient(url) as client:
+        with pytest.raises(InferenceServerException, match="'sequence_id' asks for a sequence"):
+            client.infer("census", inputs, sequence_id=7, sequence_start=True)
+        client.infer("census", inputs, sequence_id=0)
 
 
 def test_grpc_takes_typed_contents_and_refuses_what_is_no_message(server):

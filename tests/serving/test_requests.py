@@ -142,14 +142,14 @@ def test_bodies_that_stall_are_bounded_in_memory_and_in_time():
     routes = Routes(stub(), max_body_mb=1, timeout=0.05)
     replies = routes.together([stalling() for _ in range(18)])
     assert [reply.status for reply in replies] == [408] * 16 + [429] * 2
-    assert routes._app._arriving == 0
+    assert routes.service.budget.used == 0
 
 
 def test_a_small_request_that_needs_a_huge_tensor_is_refused():
     model = adapt(fb.optimize(lambda x: (x[:, None] * x).sin().sum(1), torch.ones(3)))
     reply = Routes(model, max_body_mb=1)(request(x=np.ones(5000, np.float32)))
     assert reply.status == 413
-    assert "'x' [5000] needs a tensor of 95 MB" in reply.json["error"]
+    assert "'x' [5000] needs 190 MB" in reply.json["error"]
 
 
 @pytest.mark.parametrize("dtype", DATATYPES)
@@ -168,7 +168,7 @@ def test_each_datatype_comes_back_as_it_went(dtype):
     assert routes(as_bytes).body.endswith(b"}" + array.tobytes())
     sized = {"inputs": [head | {"parameters": {"binary_data_size": array.nbytes}}]}
     body, headers = binary(sized, array.tobytes())
-    assert (first_output(routes(body, **headers).json).astype(numbers) == array).all()
+    assert (np.array(routes(body, **headers).json["outputs"][0]["data"], numbers) == array).all()
 
 
 @pytest.mark.parametrize(("value", "status"), [(3.0, 200), (3.5, 400), (2**63, 400), (1e17, 400)])
@@ -249,3 +249,23 @@ def test_a_name_stays_text_in_the_metrics():
     page = routes(None, "/metrics").body.decode()
     assert sample(page, "fusion_requests_total", model=name, code="200").value == 1
     assert "\nfake" not in page
+
+
+def test_every_refusal_is_counted_and_the_buckets_reach_the_timeout():
+    routes, bearer = Routes(stub(), token="secret", timeout=100), {"authorization": "Bearer secret"}
+    routes(GOOD)
+    routes(None, **bearer)
+    routes(GOOD, "/v2/models/other/infer", **bearer)
+    routes(None, "/metrics")
+    for model, code in [("m", "401"), ("m", "405"), ("", "404"), ("", "401")]:
+        assert routes.metric("requests_total", model=model, code=code) == 1
+    assert routes.metric("request_seconds_bucket", le="120.0") == 2
+
+
+@pytest.mark.parametrize("bits", [16, 32, 64])
+def test_a_model_takes_and_gives_wide_unsigned_integers(bits):
+    x = np.array([0, 7, 2**bits - 1], f"uint{bits}")
+    model = adapt(fb.optimize(lambda x: (x.clone(), x.double()), torch.from_numpy(x)))
+    same, as_floats = Routes(model)(request(x=x)).json["outputs"]
+    assert (same["datatype"], same["data"]) == (f"UINT{bits}", x.tolist())
+    assert as_floats["data"] == x.astype(float).tolist()

@@ -155,7 +155,8 @@ def _resized(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         if new <= old:
             x = x.narrow(axis, 0, max(new, 0))
         else:
-            x = x.index_select(axis, torch.arange(new) * old // new)
+            # Unlike `index_select`, indexing takes the wide unsigned dtypes too.
+            x = x[(slice(None),) * axis + (torch.arange(new) * old // new,)].contiguous()
     return x
 
 
