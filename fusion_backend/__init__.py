@@ -8,7 +8,7 @@ The names here, in `amp`, `quantization`, `plugin` and `testing` are public. All
 """
 
 from fusion_backend import amp, plugin, quantization, testing
-from fusion_backend.api import capture, compare, get_backend_symbol, load, optimize
+from fusion_backend.api import capture, compare, from_mxnet, get_backend_symbol, load, optimize
 from fusion_backend.errors import (
     ArtifactError,
     CaptureError,
@@ -40,6 +40,7 @@ __all__ = [
     "amp",
     "capture",
     "compare",
+    "from_mxnet",
     "get_backend_symbol",
     "list_backends",
     "load",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from fusion_backend import artifact, config
@@ -38,6 +39,32 @@ def capture(
     )
     if output_names is not None:
         graph, interface = keep_outputs(graph, interface, output_names)
+    return Symbol(graph, interface)._keeping(options)
+
+
+def from_mxnet(
+    symbol_file: str | os.PathLike[str],
+    params_file: str | os.PathLike[str] | None = None,
+    *,
+    input_shapes: Mapping[str, Sequence[int]],
+    output_names: Sequence[str] | None = None,
+    **options: Any,
+) -> Symbol:
+    """Read a model that MXNet saved, with nothing fused. MXNet is not needed.
+
+    `params_file` defaults to the checkpoint beside the symbol. `input_shapes` maps each data input
+    to an example's shape, and every size that the graph allows stays free. `output_names` may name
+    any node's output, such as "fc1_output", and what those do not need is left out.
+    """
+    from fusion_backend.importers.mxnet import load as importer
+
+    graph, interface = importer.load(
+        Path(symbol_file),
+        None if params_file is None else Path(params_file),
+        input_shapes,
+        [output_names] if isinstance(output_names, str) else output_names,
+        config.resolve(options),
+    )
     return Symbol(graph, interface)._keeping(options)
 
 
