@@ -10,7 +10,7 @@ BUILT := $(VENV)/.built
 DEV := $(VENV)/.with-dev-serve
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint fuzz sanitize matrix bench clean
+.PHONY: demo test test-all lint fuzz sanitize matrix bench mxnet clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.with-core $(BUILT)
@@ -19,7 +19,7 @@ demo: $(VENV)/.with-core $(BUILT)
 test: $(DEV) $(BUILT)
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
-test-all: $(DEV)-ray $(BUILT)
+test-all: $(DEV)-ray $(BUILT) mxnet
 	$(BIN)/python -m pytest $(PARALLEL) -m "" $(ARGS)
 
 # It needs no extension, and so runs while that is compiled.
@@ -40,15 +40,23 @@ fuzz: $(DEV)-fuzz $(BUILT)
 	$(BIN)/python -m tests.differential --graphs $(REAL_GRAPHS) --real-sizes $(ARGS)
 	$(BIN)/python -m tests.differential.planted
 	$(BIN)/python -m tests.differential.planted --real-sizes
-	mkdir -p build/fuzz/saved_file build/fuzz/request_body
+	mkdir -p build/fuzz/saved_file build/fuzz/request_body build/fuzz/mxnet_symbol build/fuzz/mxnet_params
 	$(BIN)/python -m fuzz.saved_file build/fuzz/saved_file $(FINDINGS)
 	$(BIN)/python -m fuzz.request_body build/fuzz/request_body $(FINDINGS)
+	$(BIN)/python -m fuzz.mxnet_symbol build/fuzz/mxnet_symbol $(FINDINGS)
+	$(BIN)/python -m fuzz.mxnet_params build/fuzz/mxnet_params $(FINDINGS)
 
 sanitize matrix: $(DEV) $(BUILT)
 	PATH="$(BIN):$$PATH" .ci/$@ $(PARALLEL) $(ARGS)
 
 bench: $(VENV)/.with-bench $(BUILT)
 	$(BIN)/python -m bench $(ARGS)
+
+# MXNet imports only with an old NumPy, whose wheels end at Python 3.11. Without it, its tests skip.
+mxnet: | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/mxnet
+	$(VENV)/mxnet/bin/python -m pip install --quiet --only-binary :all: mxnet==1.9.1 numpy==1.23.5 \
+	  || rm -r $(VENV)/mxnet
 
 clean:
 	rm -rf build *.egg-info patterns/*.egg-info fusion_backend/native/*.so $(BUILT)

@@ -15,6 +15,7 @@ import typer
 from fusion_backend._util.text import duration
 from fusion_backend.cli.flags import Inputs, Json, Model, Sizes, with_options
 from fusion_backend.cli.models import Source, open_model
+from fusion_backend.cli.mxnet import InputShapes, MXNetModel, Params
 from fusion_backend.cli.output import column, make_console, make_table, progress
 from fusion_backend.cli.samples import Sample, choose_sizes, find_inputs, warm_sample
 from fusion_backend.model import FusedModel
@@ -34,13 +35,15 @@ def bench(
     sizes: Sizes = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each batch.")] = 2.0,
     as_json: Json = False,
+    input_shapes: InputShapes = None,
+    params: Params = None,
     *,
     options: dict[str, Any],
 ) -> None:
     """Time a model's calls. For module:function, time eager PyTorch too."""
     if not math.isfinite(seconds):
         raise typer.BadParameter("expected a finite number", param_hint="--seconds")
-    fast, source = open_model(model, options)
+    fast, source = open_model(MXNetModel.of(model, input_shapes, params) or model, options)
     limits = fast._interface.limits
     chosen = [choose_sizes(limits, n, sizes or ()) for n in batches or (None,)]
     tensors, origin = find_inputs(fast, source, inputs or ())

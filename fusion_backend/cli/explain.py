@@ -10,6 +10,7 @@ from fusion_backend import drawing, native
 from fusion_backend.cli import signature
 from fusion_backend.cli.flags import Inputs, Json, Model, Sizes, with_options
 from fusion_backend.cli.models import open_model
+from fusion_backend.cli.mxnet import InputShapes, MXNetModel, Params, weight_files
 from fusion_backend.cli.output import progress, warn
 from fusion_backend.cli.samples import choose_sizes, find_inputs, warm_sample
 from fusion_backend.cli.writing import check_target
@@ -29,13 +30,15 @@ def explain(
     ] = None,
     sizes: Sizes = None,
     as_json: Json = False,
+    input_shapes: InputShapes = None,
+    params: Params = None,
     *,
     options: dict[str, Any],
 ) -> None:
     """Show what fused, what did not and why, and the kernel and time of each step."""
     if html:
-        check_target(html, "--html", [model, *(inputs or ())])
-    fast, source = open_model(model, options)
+        check_target(html, "--html", [model, *weight_files(model, params), *(inputs or ())])
+    fast, source = open_model(MXNetModel.of(model, input_shapes, params) or model, options)
     chosen = choose_sizes(fast._interface.limits, batch, sizes or ())
     tensors, origin = find_inputs(fast, source, inputs or ())
     sample = profile = None

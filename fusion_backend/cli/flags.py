@@ -11,7 +11,11 @@ from fusion_backend import config
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A .fused file, a .pt2 file, or module:function.")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A .fused file, a .pt2 file, MXNet's model-symbol.json, or module:function.",
+    ),
 ]
 INPUT_HELP = "A .npz, .npy or JSON file, or - for stdin. NAME=FILE says which input a file is."
 Inputs = Annotated[

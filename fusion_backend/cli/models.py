@@ -1,4 +1,4 @@
-"""What MODEL names on a command line: a saved model, a .pt2 file, or `module:function`."""
+"""What MODEL names on a command line: a saved model, a .pt2 file, MXNet's, or `module:function`."""
 
 import contextlib
 import importlib
@@ -22,14 +22,15 @@ from fusion_backend import config
 from fusion_backend._util.formats import foreign_format
 from fusion_backend.calling.results import Output, describe
 from fusion_backend.calling.tensors import dtype_name, is_torch
+from fusion_backend.cli.mxnet import MXNetModel
 from fusion_backend.cli.output import progress
 from fusion_backend.errors import CaptureError, suggest
 from fusion_backend.graph import Array, dtypes
 from fusion_backend.subgraph.backends import choose_backends
 
 _FUNCTION = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+)")
-_OTHER_FORMATS = {".bin", ".ckpt", ".onnx", ".pkl", ".pt", ".pth", ".py", ".safetensors"}
-_SOURCES = "a .pt2 file from torch.export.save, or module:function"
+_OTHER_FORMATS = {".bin", ".ckpt", ".onnx", ".params", ".pkl", ".pt", ".pth", ".py", ".safetensors"}
+_SOURCES = "a .pt2 file from torch.export.save, MXNet's model-symbol.json, or module:function"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Source:
     is_exported: bool = False
 
     def example(self, symbol: fb.Symbol) -> list[Array] | None:
-        """An array for each input. A .pt2 file need not have kept its example."""
+        """An array for each input. A file need not have kept an example."""
         from fusion_backend.calling.tensors import to_array
 
         if self.is_exported and self.args is None:
@@ -74,9 +75,11 @@ def is_source(model: str) -> bool:
     )
 
 
-def open_model(model: str, options: Mapping[str, Any]) -> tuple[fb.FusedModel, Source | None]:
+def open_model(
+    model: str | MXNetModel, options: Mapping[str, Any]
+) -> tuple[fb.FusedModel, Source | None]:
     """A source is fused in float32."""
-    if is_source(model):
+    if isinstance(model, MXNetModel) or is_source(model):
         symbol, source = capture(model, options)
         with progress("Fusing"):
             return symbol.bind(**options), source
@@ -88,13 +91,15 @@ def open_model(model: str, options: Mapping[str, Any]) -> tuple[fb.FusedModel, S
 
 
 def capture(
-    model: str, options: Mapping[str, Any], outputs: Sequence[str] | None = None
+    model: str | MXNetModel, options: Mapping[str, Any], outputs: Sequence[str] | None = None
 ) -> tuple[fb.Symbol, Source]:
-    if not is_source(model):
+    if isinstance(model, str) and not is_source(model):
         raise CaptureError(f"cannot capture {model!r}: {_advice(model)}expected {_SOURCES}")
     choose_backends(config.resolve(options))  # a wrong name should not wait for the export
     if importlib.util.find_spec("torch") is None:
-        raise CaptureError(f"capturing {model!r} needs torch, which is not installed")
+        raise CaptureError(f"capturing {str(model)!r} needs torch, which is not installed")
+    if isinstance(model, MXNetModel):
+        return model.read(options, outputs), Source(None, is_exported=True)
     # What a model's code prints must not end up in a script's JSON.
     with contextlib.redirect_stdout(sys.stderr):
         with progress(f"Reading {model}"):

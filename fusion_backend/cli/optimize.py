@@ -12,6 +12,7 @@ from fusion_backend.cli import signature
 from fusion_backend.cli.calibration import read_batches
 from fusion_backend.cli.flags import Json, with_options
 from fusion_backend.cli.models import capture
+from fusion_backend.cli.mxnet import InputShapes, MXNetModel, Params, weight_files
 from fusion_backend.cli.output import progress, warn
 from fusion_backend.cli.writing import check_target
 from fusion_backend.errors import OptionError
@@ -24,8 +25,8 @@ def optimize(
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A .pt2 file, or module:function or file.py:function, where the function "
-            "returns (model, example_inputs).",
+            help="A .pt2 file, MXNet's model-symbol.json, or module:function or file.py:function, "
+            "where the function returns (model, example_inputs).",
         ),
     ],
     output: Annotated[
@@ -51,16 +52,19 @@ def optimize(
         typer.Option("--output-name", metavar="NAME", help="Keep this output, and prune the rest."),
     ] = None,
     as_json: Json = False,
+    input_shapes: InputShapes = None,
+    params: Params = None,
     *,
     options: dict[str, Any],
 ) -> None:
     """Capture and fuse a model, and save it as one file."""
-    check_target(output, "--output", [model, *(calib_files or ())])
+    check_target(output, "--output", [model, *weight_files(model, params), *(calib_files or ())])
     try:  # a mistake waits for no export
         Precision(precision, exclude or (), calib_files or None)
     except OptionError as error:
         raise typer.BadParameter(str(error)) from None
-    symbol, source = capture(model, options, output_names or None)
+    mxnet = MXNetModel.of(model, input_shapes, params)
+    symbol, source = capture(mxnet or model, options, output_names or None)
     batches = read_batches(symbol._interface, calib_files) if calib_files else None
     with progress("Fusing and calibrating" if batches else "Fusing"):
         fast = Precision(precision, exclude or (), batches).bind(symbol, options, source.call)
@@ -68,7 +72,7 @@ def optimize(
         fast.save(output)
 
     report, summary, size = fast.report(), artifact.summary(fast.symbol), output.stat().st_size
-    if source.is_exported and not fast._interface.limits.ranges:
+    if source.is_exported and not mxnet and not fast._interface.limits.ranges:
         warn("every size is fixed. For other batches, export the model with dynamic_shapes")
     if report.torch_ops:
         warn("this file needs torch to run. `fusion-backend explain` says for which nodes, and why")

@@ -10,6 +10,7 @@ import typer
 from fusion_backend.calling.results import Squeezed
 from fusion_backend.cli.flags import INPUT_HELP, Model, with_options
 from fusion_backend.cli.models import open_model
+from fusion_backend.cli.mxnet import InputShapes, MXNetModel, Params, weight_files
 from fusion_backend.cli.reading import read_inputs
 from fusion_backend.cli.writing import FORMATS, as_json, check_target
 
@@ -27,15 +28,17 @@ def run(
             help="A .npz, .npy or .json file. Default: stdout.",
         ),
     ] = None,
+    input_shapes: InputShapes = None,
+    params: Params = None,
     *,
     options: dict[str, Any],
 ) -> None:
     """Call a model on the tensors in some files."""
     if output:
-        check_target(output, "--output", [model, *inputs])
+        check_target(output, "--output", [model, *weight_files(model, params), *inputs])
         if output.suffix.lower() not in FORMATS:
             raise typer.BadParameter("expected a .npz, .npy or .json file", param_hint="--output")
-    fast, _ = open_model(model, options)
+    fast, _ = open_model(MXNetModel.of(model, input_shapes, params) or model, options)
     tensors = read_inputs(fast._interface, inputs)
     results = fast._call_flat(tensors)
     outputs = {

@@ -1,5 +1,6 @@
 """The `serve` command. What needs the `serve` extra is imported when it runs."""
 
+import contextlib
 import logging
 from functools import partial
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ import typer
 
 from fusion_backend import config
 from fusion_backend.cli.flags import with_options
+from fusion_backend.cli.mxnet import InputShapes, MXNetModel, Params
 from fusion_backend.errors import FusionError
 from fusion_backend.serving.settings import Address, Settings, read_token, share_cores
 from fusion_backend.subgraph.backends import choose_backends
@@ -25,7 +27,11 @@ _load = partial(typer.Option, rich_help_panel="Load")
 @with_options
 def serve(
     path: Annotated[
-        Path, typer.Argument(metavar="MODEL_OR_FOLDER", help="A .fused file, or a folder of them.")
+        Path,
+        typer.Argument(
+            metavar="MODEL_OR_FOLDER",
+            help="A .fused file, a folder of them, or MXNet's model-symbol.json.",
+        ),
     ],
     host: Annotated[str, _network(help="0.0.0.0 lets other machines in.")] = Address.host,
     port: Annotated[int, _port(help="For HTTP. 0 takes any that is free.")] = Address.port,
@@ -58,6 +64,8 @@ def serve(
         list[str] | None,
         _load(metavar="MODEL", help="Batch this model, though its graph does not show it is safe."),
     ] = None,
+    input_shapes: InputShapes = None,
+    params: Params = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -94,8 +102,11 @@ def serve(
         token=read_token(token_file),
     )
     options = {**options, "threads": share_cores(workers, options.get("threads"))}
-    files, ports = Files(path), Ports(Address(host, port, grpc_port, tls_cert, tls_key), workers)
-    Supervisor(files, ports, settings, partial(load, settings=settings, options=options)).run()
+    mxnet = MXNetModel.of(str(path), input_shapes, params)
+    with mxnet.saved(options) if mxnet else contextlib.nullcontext(path) as served:
+        files = Files(served)
+        ports = Ports(Address(host, port, grpc_port, tls_cert, tls_key), workers)
+        Supervisor(files, ports, settings, partial(load, settings=settings, options=options)).run()
 
 
 def _require(*modules: str) -> None:

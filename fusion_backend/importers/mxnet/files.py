@@ -27,12 +27,16 @@ def open_file(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
+def model_name(symbol: Path) -> str:
+    return re.sub(r"(?<=.)[-_]symbol$", "", symbol.stem)
+
+
 def params_beside(symbol: Path) -> Path:
     """`model-0007.params` for `model-symbol.json`: the last epoch, where there are several.
 
     Files that are named otherwise are paired only if the folder has no other of either kind.
     """
-    stem = re.sub(r"[-_]symbol$", "", symbol.stem)
+    stem = model_name(symbol)
     files = [x for x in symbol.parent.iterdir() if not x.name.startswith(".")]
     candidates = [x for x in files if x.suffix.lower() == ".params"]
     epochs = sorted(
