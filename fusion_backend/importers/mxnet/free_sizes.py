@@ -62,15 +62,22 @@ def _fixed_names(free: FreeSizes, graph: Graph, guards: Guards) -> dict[str, Siz
     """Besides those that cannot grow, a width is fixed if only some of its columns are read."""
     leading = dims.names_in([shape[:1] for shape in free.shapes.values()])
     used = leading | dims.names_in([node.shape for node in (*graph.nodes, *graph.outputs)])
-    changes: dict[str, Size] = {}
-    for name, size in free.example.items():
-        conditions = {x: node for x, node in guards.conditions.items() if name in x.names}
-        trials = ({**free.example, name: 2 * size + extra} for extra in range(_TRIALS))
-        can_grow = any(all(x.evaluate(trial) for x in conditions) for trial in trials)
-        if not (can_grow and name in used):
-            changes[name] = size
-        if name in leading and not can_grow and not free.why_fixed:
-            doubled = {**free.example, name: 2 * size}
-            node = next(node for x, node in conditions.items() if not x.evaluate(doubled))
-            free.why_fixed = f"the symbol's node {node!r} takes no other"
-    return changes
+    stuck = {name: node for name in free.example if (node := _obstacle(name, guards)) is not None}
+    batches = [name for name in stuck if name in leading]
+    for first, second in itertools.combinations(batches, 2):
+        if free.example[first] == free.example[second]:  # perhaps they can grow together
+            return {second: Dim(first)}
+    if batches:
+        free.why_fixed = f"the symbol's node {stuck[batches[0]]!r} takes no other"
+    return {name: size for name, size in free.example.items() if name in stuck or name not in used}
+
+
+def _obstacle(name: str, guards: Guards) -> str | None:
+    """The node that keeps a size from doubling, unless some such size suits them all."""
+    conditions = [(x, node) for x, node in guards.conditions.items() if name in x.names]
+    node = None
+    for extra in range(_TRIALS):
+        trial = {**guards.example, name: 2 * guards.example[name] + extra}
+        if (node := next((node for x, node in conditions if not x.evaluate(trial)), None)) is None:
+            break
+    return node
