@@ -3,27 +3,34 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fusion_backend import artifact, config, native
-from fusion_backend._util.locks import LockPerProcess
+from fusion_backend._util.locks import LockPerProcess, building, cached_property
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
 from fusion_backend.errors import FusionError, InputError
-from fusion_backend.graph import dtypes
+from fusion_backend.graph import Array, dtypes
+from fusion_backend.graph.remaking import Rows
 from fusion_backend.report import Profile, Report, TimedStep, fused_nodes
 from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
 from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
 from fusion_backend.runtime.segment import as_raw_bits
+from fusion_backend.updating import remaking
+from fusion_backend.updating.checks import Catalog, Update
+from fusion_backend.updating.gate import Gate
+from fusion_backend.updating.patches import Write, writes_for
 
 if TYPE_CHECKING:
     import torch
@@ -32,19 +39,27 @@ if TYPE_CHECKING:
 
 _PROFILE_SECONDS = 0.25
 _PROFILE_RUNS = range(3, 200)
+# The attributes that a new binding replaces. Each is whole by itself, as a call may read any one.
+_OF_THE_WEIGHTS = ("_symbol", "_context", "_program", "_verifier", "_run_known")
 
 
 class FusedModel:
     """Called as the model is, from any number of threads. `optimize` and `Symbol.bind` make one."""
 
     def __init__(
-        self, symbol: "Symbol", options: Mapping[str, Any], state: Sequence[Any] | None = None
+        self,
+        symbol: "Symbol",
+        options: Mapping[str, Any],
+        state: Sequence[Any] | None = None,
+        context: Context | None = None,
     ) -> None:
         # Spelled out, so that a copy computes the same whatever its environment says.
         options = {**options, "safe_accumulation": bool(symbol._safe_accumulation)}
-        self._symbol, self._options = symbol, options
+        # Nobody else gets this very Symbol, so any other that lives shows who shares its arrays.
+        self._symbol, self._options = dataclasses.replace(symbol), options
+        self._public_symbol: Callable[[], Symbol | None] = weakref.ref(symbol)
         self._interface = interface = symbol._interface
-        self._context = Context(config.resolve(options), symbol._shape_check())
+        self._context = context or Context(config.resolve(options), symbol._shape_check())
         self._program = Program(symbol._graph, self._context, native=symbol._is_native)
         self._verifier = None
         if self._context.options.verify and symbol._is_native:
@@ -52,7 +67,8 @@ class FusedModel:
 
             self._verifier = Verifier(symbol._graph, self._program, self._context)
         self._state = [array.copy() for array in (interface.state if state is None else state)]
-        self._state_lock = LockPerProcess()
+        self._state_lock = LockPerProcess()  # which an update holds too
+        self._gate = Gate()
         self._complain()
 
         # A plan exists only for dtypes and shapes that were checked, so finding one is the check.
@@ -65,15 +81,22 @@ class FusedModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = args if len(args) == self._bare_count and not kwargs else self._read(args, kwargs)
+        version = self._gate.version
         try:
             outputs = self._run_known(tensors)
         except (native.IdError, native.NotFiniteError) as error:
             outputs = self._after_fault(error, tensors)
-        return self._build(self._run_and_update(tensors) if outputs is None else outputs)
+        if outputs is None or self._gate.version != version & -2:
+            outputs = self._run_and_update(tensors)
+        return self._build(outputs)
 
     @property
     def symbol(self) -> "Symbol":
-        return self._symbol
+        """It has the present weights, and keeps them through later updates."""
+        with building:
+            if (symbol := self._public_symbol()) is None:
+                self._public_symbol = weakref.ref(symbol := dataclasses.replace(self._symbol))
+        return symbol
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -123,9 +146,28 @@ class FusedModel:
             ]
         )
 
+    def update_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+        """Take new values for some or all weights: by `state_dict` name, or a safetensors file.
+
+        All that was made from them follows. A call sees all of an update or none of it, and an
+        error leaves the model as it was.
+        """
+        if isinstance(weights, str | os.PathLike):
+            weights = artifact.read_weights(weights)
+        if not isinstance(weights, Mapping):
+            raise InputError(
+                "the weights must be a mapping by name, or the path of a safetensors file, "
+                f"not {type(weights).__name__}"
+            )
+        self._update(weights, {})
+
+    def update_rows(self, name: str, ids: Any, rows: Any) -> None:
+        """Like `update_weights` for the rows `ids` of one table, and at the cost of those rows."""
+        self._update({}, {name: (ids, rows)})
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `load`, with no machine and no pickle in it. Writing is atomic."""
-        artifact.save(self._symbol, self._state, path)
+        artifact.save(*self._snapshot(), path)
 
     def as_module(self) -> "torch.nn.Module":
         """A module to put in the original's place, with its signature and plain attributes."""
@@ -139,15 +181,76 @@ class FusedModel:
         return f"<FusedModel({inputs}) of {len(self._symbol.nodes)} nodes>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FusedModel, (self._symbol, self._options, self._state)
+        symbol, state = self._snapshot()
+        return FusedModel, (symbol, self._options, state)
+
+    def _snapshot(self) -> tuple["Symbol", list[Array]]:
+        """The weights and the state of one moment, which no later call or update changes."""
+        with self._state_lock():
+            return self.symbol, [array.copy() for array in self._state]
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return Catalog(self._symbol)
+
+    def _update(
+        self,
+        values: Mapping[str, Any],
+        rows: Mapping[str, tuple[Any, Any]],
+        warm: Callable[["FusedModel"], object] = lambda model: None,
+    ) -> None:
+        """Rows are written in place where they can be. All else takes a new binding.
+
+        That is made beside the one that serves, and `warm` may call it before it takes over.
+        """
+        update = self._catalog.check(values, rows)
+        with self._state_lock(), remaking.explained(update):
+            bound, pending = self, update.only(self._catalog.read)
+            while True:
+                with building:
+                    writes = self._writes_for(bound, pending.rows)
+                    rest = pending.only({*pending.values, *pending.rows} - writes.keys())
+                    if not (rest.values or rest.rows):
+                        return self._commit(bound, [*itertools.chain(*writes.values())], update)
+                graph = remaking.remaker(bound._symbol, self._context, rest).graph()
+                symbol = dataclasses.replace(bound._symbol, _graph=graph)
+                bound = FusedModel(symbol, self._options, (), self._context.for_other_weights())
+                del symbol  # or it would count as one that shares the arrays
+                bound._state, pending = self._state, pending.only(writes)
+                warm(bound)
+
+    def _writes_for(self, bound: "FusedModel", rows: Mapping[str, Rows]) -> dict[str, list[Write]]:
+        if not rows or self._verifier:  # which has programs of its own
+            return {}
+        remaker = remaking.remaker(bound._symbol, self._context, Update({}, rows))
+        symbols, has_torch_ops = (bound._symbol, self._symbol), bool(bound._program.torch_ops)
+        return writes_for(symbols, bound._context, remaker, has_torch_ops)
+
+    def _commit(self, bound: "FusedModel", writes: list[Write], update: Update) -> None:
+        state = list(self._state)
+        for name, place in self._catalog.state.items():
+            if name in update.values:
+                state[place] = update.values[name].copy()
+            elif name in update.rows:
+                writes.append(Write(state[place], *update.rows[name]))
+        changes = {name: vars(bound)[name] for name in _OF_THE_WEIGHTS}
+
+        def change() -> None:
+            for array, index, values in writes:
+                array[index] = values
+            vars(self).update(changes, _state=state, _public_symbol=lambda: None)
+
+        # With no write, a call that is under way may end on the weights that it began with.
+        self._gate.write(change) if writes else change()
 
     def _call_flat(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """A call with no structure: from a tensor for each of `inputs` to the graph's outputs."""
+        version = self._gate.version
         try:
             outputs = self._run_known(tensors)
         except (native.IdError, native.NotFiniteError) as error:
             outputs = self._after_fault(error, tensors)
-        if outputs is not None:
+        if outputs is not None and self._gate.version == version & -2:
             return outputs
         with self._blaming_inputs():
             return self._run_and_update(tensors)
@@ -176,12 +279,19 @@ class FusedModel:
         limits = self._interface.limits
         tensors = [plain(spec.name, x) for spec, x in zip(limits.inputs, tensors, strict=True)]
         as_torch = not tensors or any(map(is_torch, tensors))
-        values, sizes = [*tensors, *self._state], limits.check(tensors)
-        try:
-            if self._verifier and timings is None:
+        checked = limits.check(tensors)
+
+        def run() -> list[Any]:
+            values, sizes = [*tensors, *self._state], dict(checked)
+            if timings is not None:
+                timings.clear()
+            elif self._verifier:
                 return self._verifier.run(values, sizes, as_torch)
             program = self._program.emulation if emulate else self._program
             return program.run(values, sizes, as_torch, timings)
+
+        try:
+            return self._gate.read(run)
         except native.IdError as error:
             raise explain(error) from None
 

@@ -3,6 +3,7 @@
 from fusion_backend._util.decline import require
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.build import apply, constant, derived, permute, reshape
+from fusion_backend.graph.recipes import recipe
 from fusion_backend.graph.table_rows import table_rows
 from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
 from fusion_backend.subgraph.chain import PostOpChain
@@ -24,6 +25,7 @@ __all__ = [
     "derived",
     "either_order",
     "permute",
+    "recipe",
     "register_backend",
     "register_property",
     "require",

@@ -11,7 +11,12 @@ from fusion_backend.graph import Node
 from fusion_backend.model import FusedModel
 from fusion_backend.report import Report, fused_nodes
 from fusion_backend.runtime.program import list_torch_ops
-from fusion_backend.subgraph.backends import roll_back, run_backends, warn_of_unknown_patterns
+from fusion_backend.subgraph.backends import (
+    freeze_assumed,
+    roll_back,
+    run_backends,
+    warn_of_unknown_patterns,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,9 +37,11 @@ class Symbol(Definition):
             self._graph, config.resolve({"backend": backend, **options})
         )
         earlier = () if NONE in backends else self._declined
+        weights = freeze_assumed(self._interface.weights, graph)
         return replace(
             self._keeping(options),
             _graph=graph,
+            _interface=replace(self._interface, weights=weights),
             _backends=(*self._backends, *backends),
             _declined=tuple(dict.fromkeys((*earlier, *declined))),
         )

@@ -16,6 +16,7 @@ from fusion_backend.plugin import (
     Rooted,
     apply,
     derived,
+    recipe,
     register_backend,
     require,
 )
@@ -44,5 +45,6 @@ class MergedLayers(Rooted):
         return Match([x], apply("linear", x, weight, *outer_bias))
 
 
+@recipe("merged_layers.product")
 def _product(left: np.ndarray, right: np.ndarray, addend: np.ndarray | float = 0) -> np.ndarray:
     return left.astype(np.float64) @ right + addend

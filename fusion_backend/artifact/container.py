@@ -23,11 +23,13 @@ from fusion_backend import native
 from fusion_backend._util.formats import foreign_format
 from fusion_backend.artifact.values import expect, typed
 from fusion_backend.errors import ArtifactError
-from fusion_backend.graph import Array
+from fusion_backend.graph import Array, dtypes
+from fusion_backend.graph.weights import raw_bytes
 
 FORMAT, VERSION = "fusion-backend", 2
 
 StrPath: TypeAlias = str | os.PathLike[str]
+_Place: TypeAlias = tuple[np.dtype[Any], list[int], int, int]  # dtype, shape, start, stop
 
 _PREFIX = 8  # bytes that give the header's length
 _MAX_HEADER = 100_000_000  # safetensors' own limit
@@ -41,6 +43,8 @@ _DTYPES = {
     **{f"I{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
 }
+_CUT_SHORT = "it was truncated while it was being read"
+_FROM_TORCH_SAVE = "it is a zip file or a pickle, as torch.save writes, and not a safetensors file"
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
@@ -89,10 +93,6 @@ def write(path: StrPath, metadata: Mapping[str, str], tensors: Mapping[str, Tens
         file.write(digest.hexdigest().encode())
 
 
-def raw_bytes(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
 @contextlib.contextmanager
 def _replacing(path: StrPath) -> Iterator[BinaryIO]:
     """A reader finds the old file or the whole of the new one, after a power cut too."""
@@ -118,7 +118,7 @@ def _replacing(path: StrPath) -> Iterator[BinaryIO]:
 class _Header:
     raw: bytes  # with the prefix
     metadata: Mapping[str, Any]
-    places: Mapping[str, tuple[np.dtype[Any], list[int], int, int]]  # dtype, shape, start, stop
+    places: Mapping[str, _Place]
 
     def contents(self, data: Array) -> Contents:
         tensors = {}
@@ -138,6 +138,22 @@ def read(path: StrPath) -> Contents:
         for chunk in _verified_data(descriptor, size, header):
             data.data[start : start + len(chunk)] = chunk
             start += len(chunk)
+    return header.contents(data)
+
+
+def read_plain(path: StrPath) -> Contents:
+    """Read a safetensors file that anyone wrote. It has no checksum, and may have bfloat16."""
+    with _opened(path) as (descriptor, size):
+        start = os.pread(descriptor, _PREFIX + 1, 0)
+        expect(not start.startswith((b"PK\3\4", b"\x80\x02\x8a")), _FROM_TORCH_SAVE)
+        raw, entries = _read_entries(descriptor, size, "a safetensors file")
+        metadata = typed(entries.pop("__metadata__", None) or {}, dict, "its metadata")
+        known = _DTYPES | {"BF16": dtypes.numbers("bfloat16")} if b'"BF16"' in raw else _DTYPES
+        header = _Header(raw, metadata, _places(entries, size, len(raw), known))
+        data = np.empty(size - len(raw), np.uint8)
+        with open(descriptor, "rb", closefd=False) as file:
+            file.seek(len(raw))
+            expect(file.readinto(data.data) == len(data), _CUT_SHORT)
     return header.contents(data)
 
 
@@ -195,15 +211,7 @@ def _read_header(descriptor: int, size: int) -> _Header:
     if start[_PREFIX:] != b"{" and (advice := foreign_format(f"/proc/self/fd/{descriptor}")):
         raise ArtifactError(advice)
     expect(not start.startswith(b"PK\3\4"), "it is a zip file, as a .pt2 is: optimize that first")
-    expect(len(start) > _PREFIX, f"it is truncated: it has {len(start)} bytes")
-    length = _PREFIX + int.from_bytes(start[:_PREFIX], "little")
-    expect(start[_PREFIX:] == b"{" and length <= _PREFIX + _MAX_HEADER, "it is not a saved model")
-    expect(length <= size, f"it is truncated: it has {size:,} bytes, and its header {length:,}")
-    raw = os.pread(descriptor, length, 0)
-    try:
-        entries = json.loads(raw[_PREFIX:].decode())
-    except (ValueError, RecursionError) as error:
-        raise ArtifactError(f"its header is damaged: {error}") from None
+    raw, entries = _read_entries(descriptor, size, "a saved model")
 
     metadata = entries.pop("__metadata__", None)
     is_ours = isinstance(metadata, dict) and metadata.get("format") == FORMAT
@@ -214,17 +222,38 @@ def _read_header(descriptor: int, size: int) -> _Header:
         isinstance(checksum, str) and re.fullmatch("[0-9a-f]{64}", checksum), "it lacks a checksum"
     )
 
-    places = {name: _place(name, entry) for name, entry in entries.items()}
+    expect(len(raw) % _ALIGNMENT == 0, "it was altered: its tensors are not aligned")
+    return _Header(raw, metadata, _places(entries, size, len(raw), _DTYPES))
+
+
+def _read_entries(descriptor: int, size: int, kind: str) -> tuple[bytes, dict[str, Any]]:
+    """A header with its prefix, and what it holds."""
+    start = os.pread(descriptor, _PREFIX + 1, 0)
+    expect(len(start) > _PREFIX, f"it is truncated: it has {len(start)} bytes")
+    length = _PREFIX + int.from_bytes(start[:_PREFIX], "little")
+    expect(start[_PREFIX:] == b"{" and length <= _PREFIX + _MAX_HEADER, f"it is not {kind}")
+    expect(length <= size, f"it is truncated: it has {size:,} bytes, and its header {length:,}")
+    raw = os.pread(descriptor, length, 0)
+    try:
+        return raw, json.loads(raw[_PREFIX:].decode())
+    except (ValueError, RecursionError) as error:
+        raise ArtifactError(f"its header is damaged: {error}") from None
+
+
+def _places(
+    entries: Mapping[str, Any], size: int, length: int, known: Mapping[str, np.dtype[Any]]
+) -> dict[str, _Place]:
+    """Where the tensors lie, in a file of `size` bytes whose header has `length`."""
+    places = {name: _place(name, entry, known) for name, entry in entries.items()}
     end = 0
     for name in sorted(places, key=lambda name: places[name][2:]):
         dtype, _, first, last = places[name]
         expect(first == end, f"the tensor {name!r} does not start where the one before it ends")
         expect(first % dtype.itemsize == 0, f"the tensor {name!r} is not aligned")
         end = last
-    expect(length % _ALIGNMENT == 0, "it was altered: its tensors are not aligned")
     expect(size >= length + end, f"it is truncated: it has {size:,} of {length + end:,} bytes")
     expect(size == length + end, f"it was altered: {size - length - end:,} bytes follow its end")
-    return _Header(raw, metadata, places)
+    return places
 
 
 def _check_version(version: Any) -> None:
@@ -237,16 +266,16 @@ def _check_version(version: Any) -> None:
     )
 
 
-def _place(name: str, entry: Any) -> tuple[np.dtype[Any], list[int], int, int]:
+def _place(name: str, entry: Any, known: Mapping[str, np.dtype[Any]]) -> _Place:
     what = f"the tensor {name!r}"
     code = typed(typed(entry, dict, what).get("dtype"), str, f"the dtype of {what}")
-    expect(code in _DTYPES, f"{what} has the unknown dtype {code!r}")
+    expect(code in known, f"{what} has the unknown dtype {code!r}")
     shape, offsets = (
         typed(entry.get(k), list, f"the {k} of {what}") for k in ("shape", "data_offsets")
     )
     are_sizes = all(type(n) is int and 0 <= n < 1 << 62 for n in (*shape, *offsets))
     expect(are_sizes and len(shape) <= 64 and len(offsets) == 2, f"{what} has a damaged entry")
-    (start, stop), dtype = offsets, _DTYPES[code]
+    (start, stop), dtype = offsets, known[code]
     fits = stop - start == math.prod(shape) * dtype.itemsize
     expect(fits, f"{what} has {stop - start} bytes, which is not {dtype}{shape}")
     return dtype, shape, start, stop
@@ -259,7 +288,7 @@ def _verified_data(descriptor: int, size: int, header: _Header) -> Iterator[byte
     position = len(header.raw)
     while position < size:
         chunk = os.pread(descriptor, min(_CHUNK, size - position), position)
-        expect(chunk, "it was truncated while it was being read")
+        expect(chunk, _CUT_SHORT)
         digest.update(chunk)
         position += len(chunk)
         yield chunk

@@ -6,8 +6,9 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fusion_backend.artifact import container
+from fusion_backend.artifact import container, provenance, unrecorded
 from fusion_backend.artifact.container import Contents, StrPath, naming
+from fusion_backend.artifact.deltas import decode_lineage
 from fusion_backend.artifact.graphs import GraphReader, encode_graph
 from fusion_backend.artifact.signature import decode_interface, encode_interface
 from fusion_backend.artifact.values import Json, decode, encode, expect, part, typed
@@ -51,7 +52,13 @@ def _precision(graph: Graph) -> str:
     return next((dtype for dtype in order if dtype in found), "float32")
 
 
-def save(symbol: Definition, state: Sequence[Array], path: StrPath) -> None:
+def save(
+    symbol: Definition,
+    state: Sequence[Array],
+    path: StrPath,
+    lineage: tuple[str, int] | None = None,
+) -> None:
+    """With a `lineage`, the file takes the deltas that follow there, and is no new model."""
     graph, interface, weights = symbol._graph, symbol._interface, WeightWriter()
     with naming(path, "save"):
         try:
@@ -64,6 +71,8 @@ def save(symbol: Definition, state: Sequence[Array], path: StrPath) -> None:
             "safe_accumulation": symbol._safe_accumulation,
             "graph": encode_graph(graph, weights),
             "interface": encode_interface(interface, graph, state, weights),
+            "weights": provenance.encode_weights(interface.weights),
+            "recipes": provenance.encode_recipes(graph, weights),
             "constants": weights.constants,
             "sizes": sizes,
             "declined": [dataclasses.asdict(entry) for entry in symbol._declined],
@@ -77,6 +86,8 @@ def save(symbol: Definition, state: Sequence[Array], path: StrPath) -> None:
         # A file has the oldest version that can express it, so that older releases read it too.
         version = max((OPS[x.op].since for x in every_node(graph) if x.op in OPS), default=1)
         metadata = {"version": str(version), "precision": _precision(graph), "model": text}
+        if lineage:
+            metadata = {"id": lineage[0], "sequence": str(lineage[1]), **metadata}
         container.write(path, metadata, weights.tensors)
 
 
@@ -129,6 +140,7 @@ def _decode(contents: Contents) -> Definition:
         key: decode_constant(entry, contents.tensors)
         for key, entry in part(document, "constants", dict).items()
     }
+    constants = provenance.decode_recipes(document.get("recipes", []), constants)
     reader = GraphReader(constants)
     graph = reader.read(part(document, "graph", dict))
     interface = decode_interface(part(document, "interface", dict), graph, constants)
@@ -136,6 +148,13 @@ def _decode(contents: Contents) -> Definition:
     ShapeCheck(graph)(
         {k: typed(n, int, "a size") for k, n in part(document, "sizes", dict).items()}
     )
+
+    if "weights" in document:
+        weights = provenance.decode_weights(document["weights"])
+    else:
+        weights = unrecorded.infer_weights(graph)
+    metadata = contents.metadata
+    model_id = metadata.get("id", metadata["sha256"])
 
     backends = tuple(typed(name, str, "a backend") for name in part(document, "backends", list))
     expect(backends, "it names no backend")
@@ -146,13 +165,14 @@ def _decode(contents: Contents) -> Definition:
     ]
     return Definition(
         graph,
-        interface,
+        dataclasses.replace(interface, weights=weights),
         backends,
         (*declined, *reader.declined),
         None if safe is None else typed(safe, bool, "'safe_accumulation'"),
         tuple(map(_decode_trial, part(document, "trade_off", list))),
         _decode_deviation(document["deviation"]) if "deviation" in document else None,
-        _checksum=contents.metadata["sha256"],
+        _checksum=metadata["sha256"],
+        _lineage=decode_lineage(model_id, metadata.get("sequence", "0")),
     )
 
 

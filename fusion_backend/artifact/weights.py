@@ -1,14 +1,14 @@
 """Constants as tensors: plain, row-major, and each stored once."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
-from fusion_backend.artifact.container import Tensor, raw_bytes
+from fusion_backend.artifact.container import Tensor
 from fusion_backend.artifact.values import Json, expect, part
 from fusion_backend.graph import Array, Node, dtypes
+from fusion_backend.graph.weights import digest
 
 _RARE = re.compile(r"uint(16|32|64)|complex(64|128)|float8_e[458]m[023](fn|fnu|fnuz)?")
 
@@ -56,7 +56,7 @@ class WeightWriter:
     def _store(self, node: Node, key: str) -> str:
         """Passes make a constant anew where they meet it, so equal ones share a tensor."""
         array = _stored(node.value, node.dtype)
-        content = (node.name, array.dtype, array.shape, hashlib.sha256(raw_bytes(array)).digest())
+        content = (node.name, array.dtype, array.shape, digest(array))
         if self._by_content.setdefault(content, key) == key:
             self.tensors[key] = Tensor(
                 array.dtype, array.shape, lambda: _stored(node.value, node.dtype)

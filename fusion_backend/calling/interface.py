@@ -10,6 +10,7 @@ from fusion_backend.calling.results import Output, Result, output_names, transfo
 from fusion_backend.calling.shapes import Limits
 from fusion_backend.errors import CaptureError, suggest
 from fusion_backend.graph import Array, Graph
+from fusion_backend.graph.weights import Weights
 
 
 class Attributes(dict[str, Any]):
@@ -42,6 +43,7 @@ class Interface:
     state: tuple[Array, ...] = ()  # first values of the buffers that a call changes
     attributes: Attributes = field(default_factory=Attributes)
     names: tuple[str, ...] = ()  # of the outputs, where pruning has moved them in the result
+    weights: Weights = field(default_factory=dict)  # what the graph's own do not show is here
 
     @property
     def output_names(self) -> dict[str, Output]:

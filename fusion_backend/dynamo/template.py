@@ -19,7 +19,7 @@ from fusion_backend.calling.tensors import to_array
 from fusion_backend.dynamo.inputs import Inputs
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Graph, Node
-from fusion_backend.graph.weights import with_weights
+from fusion_backend.graph.remaking import with_weights
 from fusion_backend.importers.torch.capture import simplified
 from fusion_backend.importers.torch.snapshot import Snapshot
 from fusion_backend.importers.torch.tracing import Trace

@@ -21,9 +21,14 @@ def constant(value: Any, dtype: str | None = None, name: str = "") -> Node:
     return Node("constant", (), {}, dtype or array.dtype.name, array.shape, name, _data=array)
 
 
+def is_literal(node: Node) -> bool:
+    """Whether it is a number that no weight is behind, so that no update can change it."""
+    return node.is_constant and not (node.name or node._recipe) and node.shape == ()
+
+
 def is_zero(node: Node) -> bool:
     """Whether it is the number 0, such as Python's `sum` starts from."""
-    return node.is_constant and node.shape == () and bool(node.value == 0)
+    return is_literal(node) and bool(node.value == 0)
 
 
 def derived(

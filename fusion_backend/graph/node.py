@@ -1,7 +1,9 @@
 """A node: one op, and the value that it computes."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 Array: TypeAlias = np.ndarray[Any, Any]
 
 _serials = itertools.count()
+_reads: ContextVar[list["Node"] | None] = ContextVar("reads", default=None)
 
 
 class _Attrs(dict[str, Any]):
@@ -39,13 +42,25 @@ class Fusion:
     subgraph: "Graph"
     body: "Graph"
     kernel: Callable[..., Any] | None
+    assumed: tuple["Node", ...] = ()  # constants on whose values the body or the kernel may rely
+
+
+class Formula:
+    """A recipe's function that is a graph, with an input for each source and one output."""
+
+    def __init__(self, graph: "Graph") -> None:
+        self._graph = graph
+
+    @property
+    def graph(self) -> "Graph":
+        return self._graph
 
 
 @dataclass(frozen=True)
 class Recipe:
     """How a constant is made from others, and so in the end from the model's named weights."""
 
-    function: Callable[..., Array]  # of the values of the sources
+    function: Callable[..., Array] | Formula  # of the values of the sources
     sources: tuple["Node", ...]
     note: str = ""  # which the report shows beside the step that reads the constant
 
@@ -100,12 +115,14 @@ class Node:
     @property
     def value(self) -> Array:
         """A constant's data, read-only. A derived constant is computed each time."""
+        if (reads := _reads.get()) is not None:
+            reads.append(self)
         array = (self._computed() if self._data is None else self._data).view()
         array.flags.writeable = False
         return array
 
     def _computed(self) -> Array:
-        if self._recipe is None:
+        if self._recipe is None or isinstance(self._recipe.function, Formula):
             why = "is a weight that is not held" if self.is_constant else "is not a constant"
             raise ValueError(f"{self.name or self.op} {why}")
         with np.errstate(all="ignore"):
@@ -131,3 +148,14 @@ class Node:
     def replace(self, **changes: Any) -> "Node":
         """A new node that differs in the given fields."""
         return replace(self, **changes)
+
+
+@contextlib.contextmanager
+def noting_reads() -> Iterator[list[Node]]:
+    """The list gets each constant whose `value` this thread reads in the block."""
+    reads: list[Node] = []
+    token = _reads.set(reads)
+    try:
+        yield reads
+    finally:
+        _reads.reset(token)

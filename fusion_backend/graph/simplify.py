@@ -9,9 +9,16 @@ from typing import TypeAlias
 import numpy as np
 
 from fusion_backend.graph import weights
-from fusion_backend.graph.build import constant, derived, placeholder, reshape, transpose
+from fusion_backend.graph.build import (
+    constant,
+    derived,
+    is_literal,
+    placeholder,
+    reshape,
+    transpose,
+)
 from fusion_backend.graph.graph import Graph
-from fusion_backend.graph.node import Array, Node, Recipe
+from fusion_backend.graph.node import Array, Formula, Node, Recipe
 from fusion_backend.ops import dtypes
 from fusion_backend.ops.dims import dims_in
 
@@ -47,8 +54,7 @@ def merge_common_nodes(graph: Graph) -> Graph:
 
 def _identity(node: Node) -> Hashable:
     """Literals are told apart by value. Two parameters differ even where their values agree."""
-    is_literal = node.is_constant and not (node.name or node._recipe) and node.shape == ()
-    return (node.dtype, node.value.tobytes()) if is_literal else node
+    return (node.dtype, node.value.tobytes()) if is_literal(node) else node
 
 
 def find_layers(graph: Graph) -> Graph:
@@ -87,7 +93,7 @@ def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:
 
     @functools.cache
     def with_recipe(node: Node) -> Node:
-        return _with_recipe(node, values[node], evaluator) if node in values else node
+        return _with_recipe(node, values[node]) if node in values else node
 
     def fold(node: Node, inputs: tuple[Node, ...]) -> Node:
         pairs = zip(node.inputs, inputs, strict=True)
@@ -116,21 +122,15 @@ def _folded(
     return constant(value, node.dtype, inputs[0].name if node.kind == "view" else "")
 
 
-def _with_recipe(node: Node, value: Node, evaluator: Evaluator) -> Node:
-    cone = Graph((), [node])
-    sources = [x for x in weights.constants_of(cone) if x.name or x._recipe]
+def _with_recipe(node: Node, value: Node) -> Node:
+    sources = weights.constants_of(Graph((), [node]))
+    if not (named := weights.origins(sources)):
+        return value
     stand_ins = [placeholder(x.name, x.dtype, x.shape) for x in sources]
     formula = Graph(stand_ins, Graph(sources, [node]).replay(stand_ins, lambda *_: None))
-    recipe = Recipe(functools.partial(_fold_again, formula, evaluator), tuple(sources))
-    folded = value.replace(_recipe=recipe)
-    # A lone source can only be replaced whole, so it need not be held beside what it became.
-    return weights.without_sources(folded) if len(sources) == 1 else folded
-
-
-def _fold_again(formula: Graph, evaluator: Evaluator, *arrays: Array) -> Array:
-    sources = [constant(x, node.dtype) for x, node in zip(arrays, formula.inputs, strict=True)]
-    graph = Graph((), formula.replay(sources, lambda *_: None))
-    return fold_constants(graph, evaluator).outputs[0].value
+    folded = value.replace(_recipe=Recipe(Formula(formula), tuple(sources)))
+    # A lone weight need not be held beside what it became: new values for it are all it takes.
+    return weights.without_sources(folded) if len(named) == 1 else folded
 
 
 def _is_static_tensor(node: Node) -> bool:

@@ -5,13 +5,48 @@ folding, merging, packing or quantizing, has a `Recipe`, so it can be made again
 """
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 from fusion_backend.graph.graph import Graph
 from fusion_backend.graph.node import Array, Node, Recipe
 from fusion_backend.ops import dtypes
+from fusion_backend.ops.dims import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """An entry of the model's `state_dict`, which the graph may or may not read."""
+
+    dtype: str
+    shape: Shape
+    tied_to: str = ""  # the name under which the graph knows it, if that is another
+    why_frozen: str = ""  # why the graph is right for one value alone
+    digest: str = ""  # of that value, where it is known
+
+
+Weights: TypeAlias = Mapping[str, Weight]
+
+
+def freezing(weights: Weights, constants: Iterable[Node], reason: str) -> Weights:
+    """`weights`, with those behind `constants` frozen at their present values."""
+    frozen = {
+        name: Weight(x.dtype, x.shape, "", reason, "" if x._data is None else digest(x.value))
+        for name, x in origins(constants).items()
+        if name not in weights or not weights[name].why_frozen
+    }
+    return {**weights, **frozen} if frozen else weights
+
+
+def digest(array: Array) -> str:
+    return hashlib.sha256(raw_bytes(array)).hexdigest()
+
+
+def raw_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def computed(
@@ -33,6 +68,10 @@ def computed(
     )
 
 
+def is_vector(node: Node) -> bool:
+    return sum(size != 1 for size in node.shape) <= 1
+
+
 def without_sources(node: Node) -> Node:
     """The same constant, whose recipe names the matrices that it came from, and holds only vectors.
 
@@ -40,27 +79,36 @@ def without_sources(node: Node) -> Node:
     """
 
     def released(source: Node) -> Node:
-        is_kept = sum(size != 1 for size in source.shape) <= 1
-        return _with_sources(source if is_kept else source.replace(_data=None), released)
+        if not origins([source]):  # no update could supply it
+            return source
+        return with_sources(source if is_vector(source) else source.replace(_data=None), released)
 
-    return _with_sources(node, released)
+    return with_sources(node, released)
 
 
-def _with_sources(node: Node, change: Callable[[Node], Node]) -> Node:
+def with_sources(node: Node, change: Callable[[Node], Node]) -> Node:
     if (recipe := node._recipe) is None:
         return node
     sources = tuple(map(change, recipe.sources))
     return node.replace(_recipe=dataclasses.replace(recipe, sources=sources))
 
 
-def origins(constants: Iterable[Node]) -> dict[str, Node]:
-    """The named weights that these constants are, or were made from."""
-    found, pending = {}, list(constants)
+def with_ancestors(constants: Iterable[Node]) -> list[Node]:
+    """These constants, and all those that they were made from."""
+    found: dict[Node, None] = {}
+    pending = list(constants)[::-1]
     while pending:
-        node = pending.pop()
-        if node._recipe:
-            pending += node._recipe.sources
-        elif node.name:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            pending += node._recipe.sources[::-1] if node._recipe else ()
+    return list(found)
+
+
+def origins(constants: Iterable[Node]) -> dict[str, Node]:
+    """The named weights that these constants are, or were made from: held, where any is."""
+    found: dict[str, Node] = {}
+    for node in with_ancestors(constants):
+        if node.name and not node._recipe and found.setdefault(node.name, node)._data is None:
             found[node.name] = node
     return found
 
@@ -71,41 +119,3 @@ def constants_of(graph: Graph) -> list[Node]:
     for fusion in (node._fusion for node in graph.nodes if node._fusion):
         found += [*constants_of(fusion.subgraph), *constants_of(fusion.body)]
     return list(dict.fromkeys([*found, *(x for x in graph.outputs if x.is_constant)]))
-
-
-def with_weights(graph: Graph, values: Mapping[str, Array]) -> Graph:
-    """`graph` with other values for some named weights, and all that came from them made again."""
-    return _Replacement(values).graph(graph)
-
-
-class _Replacement:
-    def __init__(self, values: Mapping[str, Array]) -> None:
-        self._values = values
-        self._made: dict[Node, Node] = {}
-
-    def graph(self, graph: Graph) -> Graph:
-        outputs = graph.replay(graph.inputs, self._node)
-        return Graph(graph.inputs, [self._constant(x) if x.is_constant else x for x in outputs])
-
-    def _node(self, node: Node, inputs: tuple[Node, ...]) -> Node:
-        inputs = tuple(self._constant(x) if x.is_constant else x for x in inputs)
-        if fusion := node._fusion:
-            subgraph = self.graph(fusion.subgraph)
-            body = subgraph if fusion.body is fusion.subgraph else self.graph(fusion.body)
-            fusion = dataclasses.replace(fusion, subgraph=subgraph, body=body)
-        return node.replace(inputs=inputs, _fusion=fusion)
-
-    def _constant(self, node: Node) -> Node:
-        if node not in self._made:
-            self._made[node] = self._make(node) if origins([node]).keys() & self._values else node
-        return self._made[node]
-
-    def _make(self, node: Node) -> Node:
-        if node._recipe is None:
-            return node.replace(_data=dtypes.encoded(self._values[node.name], node.dtype))
-        new = _with_sources(node.replace(_data=None), self._constant)
-        if node._data is None:
-            return new
-        new = new.replace(_data=new.value)
-        is_released = any(x._data is None for x in origins([node]).values())
-        return without_sources(new) if is_released else new

@@ -5,6 +5,8 @@ import functools
 import numpy as np
 
 from fusion_backend.graph import Array, Node, int8
+from fusion_backend.graph.build import constant
+from fusion_backend.graph.recipes import recipe, rowwise
 from fusion_backend.graph.weights import computed, without_sources
 from fusion_backend.quantization.rounding import round_together
 from fusion_backend.quantization.statistics import Statistics
@@ -26,10 +28,9 @@ def quantize_weight(
     """
     source, bias = layer.input("weight"), layer.optional_input("bias")
     joins, scaling = int8.joins_last_taps(layer), 1 if factors is None else factors.ravel()
-    smooth = functools.partial(_smoothed, factors=factors)
-    weight = computed(smooth, source)
-    measure = functools.partial(_row_scales, joins_last_taps=joins, by_channel=by_channel)
-    scales = computed(measure, weight, name="")
+    weight = computed(_smoothed, source, *([] if factors is None else [constant(factors)]))
+    scales = computed(functools.partial(_row_scales, joins_last_taps=joins), weight, name="")
+    scales = scales if by_channel else computed(_largest, scales)
     integers = computed(_rounded, weight, scales, dtype="int8")
     if statistics:
         # The recipe rounds plainly, since it would have to hold the statistics to do this again.
@@ -37,28 +38,38 @@ def quantize_weight(
         fits = int8.group_peaks(int8.as_rows(better, joins)) < int8.GROUP_LIMIT
         chosen = np.where(fits.reshape(-1, *[1] * (better.ndim - 1)), better, integers.value)
         integers = computed(_rounded, weight, scales, dtype="int8", value=chosen)
-        correct = functools.partial(_corrected_bias, mean=statistics.mean * scaling)
-        given, name = ([weight, integers, scales, *filter(None, [bias])], bias.name if bias else "")
-        bias = without_sources(computed(correct, *given, dtype="float32", name=name))
+        mean, name = constant(statistics.mean * scaling), bias.name if bias else ""
+        terms = filter(None, [computed(_mean_error, weight, integers, scales, mean), bias])
+        bias = without_sources(computed(_corrected_bias, *terms, dtype="float32", name=name))
     return without_sources(integers), without_sources(scales), bias
 
 
-def _smoothed(weight: Array, factors: Array | None) -> Array:
+@recipe("smooth")
+@rowwise(1)
+def _smoothed(weight: Array, factors: Array | None = None) -> Array:
     if factors is None:
         return weight
     return np.asarray(weight / factors.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 2)))
 
 
-def _row_scales(weight: Array, joins_last_taps: bool, by_channel: bool) -> Array:
+@recipe("weight_scales")
+@rowwise(1)
+def _row_scales(weight: Array, joins_last_taps: bool) -> Array:
     peaks = int8.group_peaks(int8.as_rows(weight / 8, joins_last_taps))  # so that no sum overflows
-    peaks = peaks if by_channel else np.full_like(peaks, peaks.max())
     return np.asarray(np.maximum(peaks * np.float32(8.001 / _GROUP_STEPS), _MIN_SCALE))
+
+
+@recipe("largest")
+def _largest(scales: Array) -> Array:
+    return np.full_like(scales, scales.max())
 
 
 def _in_steps(weight: Array, scales: Array) -> Array:
     return np.asarray(weight / scales.reshape(-1, *[1] * (weight.ndim - 1)))
 
 
+@recipe("round_to_int8")
+@rowwise(2)
 def _rounded(weight: Array, scales: Array) -> Array:
     """In blocks, so that a large table is never held twice as floats."""
     integers = np.empty(weight.shape, np.int8)
@@ -68,11 +79,17 @@ def _rounded(weight: Array, scales: Array) -> Array:
     return integers
 
 
-def _corrected_bias(
-    weight: Array, integers: Array, scales: Array, bias: Array | int = 0, *, mean: Array
-) -> Array:
+@recipe("mean_rounding_error")
+@rowwise(3)
+def _mean_error(weight: Array, integers: Array, scales: Array, mean: Array) -> Array:
     lost = weight - integers * scales.reshape(-1, *[1] * (weight.ndim - 1))
-    return np.asarray(np.einsum("oi,i->o", lost.reshape(*weight.shape[:2], -1).sum(2), mean) + bias)
+    return np.asarray(np.einsum("oi,i->o", lost.reshape(*weight.shape[:2], -1).sum(2), mean))
+
+
+@recipe("corrected_bias")
+@rowwise(2)
+def _corrected_bias(error: Array, bias: Array | int = 0) -> Array:
+    return np.asarray(error + bias)
 
 
 def is_worth_quantizing(table: Node) -> bool:
@@ -88,6 +105,8 @@ def quantize_table(table: Node) -> tuple[Node, Node]:
     return without_sources(computed(_rounded, table, scales)), without_sources(scales)
 
 
+@recipe("table_scales")
+@rowwise(1)
 def _table_scales(table: Array) -> Array:
     peaks = np.maximum(table.max(axis=1), -table.min(axis=1))
     return np.asarray(np.maximum(peaks / 127, _MIN_SCALE))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fusion_backend import native, onednn
 from fusion_backend.config import Options
-from fusion_backend.graph import Array, Node
+from fusion_backend.graph import Array, Graph, Node
 from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.graph.weights import computed
 from fusion_backend.runtime.cpus import thread_count
@@ -29,6 +29,7 @@ class Context:
             self._tuner = Tuner(self.library, self._threads, options.cache_dir)
         self.notes: list[str] = []  # for the report
         self.check_shapes = check_shapes  # before each plan, of a graph from a file
+        self.graphs: list[Graph] = []  # the lowered ones that its programs run
         self._cache: dict[Hashable, Any] = {}
 
     @property
@@ -56,8 +57,17 @@ class Context:
         recipe = functools.partial(pack, **settings)
         return self.cached((pack, sources, *settings.items()), lambda: computed(recipe, *sources))
 
+    def packed_constants(self) -> list[Node]:
+        return [x for x in self._cache.values() if isinstance(x, Node) and x.is_constant]
+
+    def for_other_weights(self) -> "Context":
+        """A copy with our options, arenas and tuned choices, and nothing made of weights."""
+        other = copy.copy(self)
+        other.notes, other.graphs, other._cache = [], [], {}
+        return other
+
     def on_trial(self) -> "Context":
         """A copy that shares what we have, and keeps what it makes to itself."""
         trial = copy.copy(self)
-        trial._cache = dict(self._cache)
+        trial.graphs, trial._cache = list(self.graphs), dict(self._cache)
         return trial

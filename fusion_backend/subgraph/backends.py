@@ -11,6 +11,7 @@ from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.inline import inline, unfused
 from fusion_backend.graph.simplify import fold_amp_casts
+from fusion_backend.graph.weights import Weights, freezing
 from fusion_backend.report import Declined, fused_nodes
 from fusion_backend.subgraph.api import SubgraphProperty
 from fusion_backend.subgraph.partitioner import partition
@@ -60,6 +61,18 @@ def _partition(
         message = f"the pattern {pattern.name!r} of the plugin {plugin!r} is left out: {error!r}"
         warnings.warn(message, stacklevel=1)
         return graph, []
+
+
+def freeze_assumed(weights: Weights, graph: Graph) -> Weights:
+    """`weights`, with those frozen whose values a pattern built into a fused node."""
+    for node in every_node(graph, bodies=False):
+        if (fusion := node._fusion) and fusion.assumed:
+            reason = (
+                f"the pattern {fusion.pattern!r} built its value into {node.name}. "
+                "Optimize with that pattern in disable_patterns to keep it free"
+            )
+            weights = freezing(weights, fusion.assumed, reason)
+    return weights
 
 
 def warn_of_unknown_patterns(graph: Graph, options: Options) -> None:

@@ -9,6 +9,8 @@ from fusion_backend.errors import FusionError
 from fusion_backend.graph import Fusion, Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.graph import every_node
+from fusion_backend.graph.node import noting_reads
+from fusion_backend.graph.weights import constants_of
 from fusion_backend.ops import OPS
 from fusion_backend.report import Declined
 from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
@@ -22,13 +24,16 @@ class _Match:
     outputs: tuple[Node, ...]  # every value that is read outside
     subgraph: Graph
     fused: FusedOp
+    assumed: tuple[Node, ...]
 
 
 def partition(graph: Graph, pattern: SubgraphProperty) -> tuple[Graph, list[Declined]]:
     """Fuse each match of `pattern`. Seeds are tried in graph order, and a node fuses once."""
     partitioner = _Partitioner(graph, pattern)
-    for seed in graph.nodes:
-        partitioner.try_seed(seed)
+    with noting_reads() as reads:
+        for seed in graph.nodes:
+            reads.clear()
+            partitioner.try_seed(seed, reads)
     return partitioner.rewrite(), partitioner.declined()
 
 
@@ -40,7 +45,8 @@ class _Partitioner:
         self._reasons: dict[Node, str] = {}
         self._contraction: Contraction | None = None  # most patterns never need it
 
-    def try_seed(self, seed: Node) -> None:
+    def try_seed(self, seed: Node, read_constants: Sequence[Node]) -> None:
+        """`read_constants` gets those whose values the pattern looks at."""
         if seed not in self._free:
             return
         selector = self._pattern.create_selector()
@@ -56,7 +62,7 @@ class _Partitioner:
                 if not kept.issubset(grown):
                     raise FusionError(f"the filter of {self._pattern.name!r} added a node")
                 if contraction.fits(kept):
-                    self._accept(seed, contraction.sort(kept))
+                    self._accept(seed, contraction.sort(kept), read_constants)
                     contraction.merge()
                     reasons = {node: why for node, why in reasons.items() if node not in kept}
                     break
@@ -90,7 +96,7 @@ class _Partitioner:
                 offer(selector.select_output, node, consumer)
         return members
 
-    def _accept(self, seed: Node, nodes: Sequence[Node]) -> None:
+    def _accept(self, seed: Node, nodes: Sequence[Node], read_constants: Sequence[Node]) -> None:
         inside = set(nodes)
         reads = dict.fromkeys(source for node in nodes for source in node.inputs)
         inputs = tuple(node for node in reads if node not in inside and not node.is_constant)
@@ -102,7 +108,9 @@ class _Partitioner:
         subgraph = Graph(stand_ins, Graph(inputs, outputs).replay(stand_ins, lambda *_: None))
         fused = self._pattern.create_node(subgraph)
         self._check(fused, subgraph)
-        match = _Match(seed if seed in inside else nodes[0], inputs, outputs, subgraph, fused)
+        assumed = constants_of(subgraph) if fused.kernel else read_constants
+        first = seed if seed in inside else nodes[0]
+        match = _Match(first, inputs, outputs, subgraph, fused, tuple(assumed))
         self._free -= inside
         self._matches.update(dict.fromkeys(nodes, match))
 
@@ -146,9 +154,8 @@ class _Partitioner:
     def _fuse(self, match: _Match, inputs: tuple[Node, ...], names: "_Names") -> list[Node]:
         """The fused node, or where it has several results a `getitem` for each."""
         spec, (result, *others) = match.fused, match.outputs
-        fusion = Fusion(
-            self._pattern.name, match.subgraph, spec.body or match.subgraph, spec.kernel
-        )
+        body = spec.body or match.subgraph
+        fusion = Fusion(self._pattern.name, match.subgraph, body, spec.kernel, match.assumed)
         dtype, shape = (dtypes.TUPLE, ()) if others else (result.dtype, result.shape)
         # A fused node that only takes in more, such as a cast, stays the node that users know.
         grown = [x for x in match.subgraph.nodes if x.subgraph and x.op == spec.op]

@@ -15,6 +15,7 @@ from fusion_backend.plugin import (
     Node,
     constant,
     derived,
+    recipe,
 )
 
 
@@ -54,6 +55,7 @@ def _with(layer: Node, weight: Node, new_bias: Callable[..., Any], *sources: Nod
     return layer.replace(inputs=(layer.input("input"), weight, bias))
 
 
+@recipe("summed_bias")
 def _summed(bias: Any, other: Any) -> Any:
     return bias.astype(np.float64) + other.ravel()
 
@@ -67,16 +69,19 @@ def _with_batch_norm(layer: Node, norm: Node) -> Node:
     return _with(layer, weight, _shifted, mean, scale, *others[2:])
 
 
+@recipe("batch_norm_scale")
 def _scale(eps: float, variance: Any, weight: Any = 1) -> Any:
     return np.asarray(weight, np.float64) / np.sqrt(variance.astype(np.float64) + eps)
 
 
+@recipe("batch_norm_bias")
 def _shifted(bias: Any, mean: Any, scale: Any, shift: Any = 0) -> Any:
     return (bias.astype(np.float64) - mean.astype(np.float64)) * scale + np.asarray(
         shift, "float64"
     )
 
 
+@recipe("scale_outputs")
 def _scale_outputs(weight: Any, scale: Any, transposed_groups: int | None) -> Any:
     scale = scale.astype(np.float32)
     if transposed_groups is None:

@@ -11,6 +11,7 @@ from fusion_backend.plugin import (
     apply,
     derived,
     either_order,
+    recipe,
     require,
     reshape,
 )
@@ -41,6 +42,7 @@ class DotInteraction(Rooted):
         return Match(product.inputs, result)
 
 
+@recipe("flat_index")
 def _flat_index(rows: int, columns: int, first: Any, second: Any) -> Any:
     return first % rows * columns + second % columns
 

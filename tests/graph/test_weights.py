@@ -6,9 +6,12 @@ import torch
 from torch import nn
 
 import fusion_backend as fb
+from fusion_backend._util.decline import Decline
 from fusion_backend.graph import weights
 from fusion_backend.graph.build import constant
+from fusion_backend.graph.remaking import with_weights
 from fusion_backend.runtime.context import Context
+from fusion_backend.runtime.program import Program
 from fusion_backend.runtime.rewrites import prepare
 from tests.helpers import needs_onednn, randomise
 
@@ -46,6 +49,11 @@ def converted(model, precision):
     )
 
 
+def in_torch(graph, inputs):
+    program = Program(graph, Context(fb.config.resolve({})), native=False)
+    return program.run(inputs, {}, False)[0]
+
+
 def lowered(symbol):
     return prepare(symbol._graph, Context(fb.config.resolve({})), native=True, safe=False)
 
@@ -58,7 +66,7 @@ def test_new_weights_give_the_constants_that_a_new_capture_does(precision):
     assert precision != "float32" or any(
         x._recipe and x._recipe.note for x in weights.constants_of(graph)
     )
-    ours = weights.constants_of(weights.with_weights(graph, arrays(new)))
+    ours = weights.constants_of(with_weights(graph, arrays(new), in_torch))
     theirs = weights.constants_of(lowered(converted(new, precision)))
     for made_again, captured in zip(ours, theirs, strict=True):
         np.testing.assert_array_equal(made_again.value, captured.value)
@@ -78,7 +86,7 @@ def test_quantized_constants_name_their_weights():
 
 def test_a_constant_that_no_new_weight_reaches_is_kept():
     graph = converted(randomise(Derives()), "float32")._graph
-    changed = weights.with_weights(graph, {"gain": np.zeros((4, 4), "float32")})
+    changed = with_weights(graph, {"gain": np.zeros((4, 4), "float32")}, in_torch)
     fresh = set(weights.constants_of(changed)) - set(weights.constants_of(graph))
     assert set(weights.origins(fresh)) == {"gain"}
 
@@ -87,6 +95,6 @@ def test_a_large_source_that_was_let_go_must_be_given_again():
     large, small = constant(np.ones((200, 200)), name="large"), constant(np.ones(200), name="small")
     total = weights.without_sources(weights.computed(np.add, large, small))
     graph = fb.plugin.Graph([], [total])
-    assert weights.with_weights(graph, {"large": np.zeros((200, 200))}).outputs[0].value.max() == 1
-    with pytest.raises(ValueError, match="large is a weight that is not held"):
-        weights.with_weights(graph, {"small": np.zeros(200)})
+    assert with_weights(graph, {"large": np.zeros((200, 200))}).outputs[0].value.max() == 1
+    with pytest.raises(Decline, match="keeps only what it made of 'large'"):
+        with_weights(graph, {"small": np.zeros(200)})

@@ -15,12 +15,12 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from fusion_backend._util.decline import Decline
 from fusion_backend._util.torch_internals import tree_leaves
 from fusion_backend.calling.shapes import Limits, TensorSpec
-from fusion_backend.calling.tensors import to_array
 from fusion_backend.errors import CaptureError
-from fusion_backend.fallback.arrays import to_tensor
 from fusion_backend.fallback.interpreter import Input
 from fusion_backend.graph import Array, Dim, Graph, Node, Shape, dims, dtypes, weights
 from fusion_backend.graph.build import apply, constant, placeholder
+from fusion_backend.graph.recipes import clipped_rows
+from fusion_backend.graph.weights import Weight
 from fusion_backend.importers.torch import frames, mutation
 from fusion_backend.importers.torch.aten.layers import training_error
 from fusion_backend.importers.torch.operators import Call, keep_in_torch, nodes_in, translate
@@ -47,6 +47,7 @@ class Converted:
     state: tuple[Array, ...]
     squeezed: tuple[Dim, ...]  # free sizes whose axis a `squeeze` would remove if they were 1
     probes: tuple[Node, ...]
+    weights: dict[str, Weight]
 
 
 def convert(
@@ -117,7 +118,8 @@ class _Converter:
             lambda node, inputs: node.replace(inputs=inputs, **self._origins.get(node, {}))
         )
         squeezed = tuple(dict.fromkeys(self._squeezed))
-        return Converted(stamped, limits, updates, state, squeezed, tuple(probed))
+        named = dict(self._snapshot.weights)
+        return Converted(stamped, limits, updates, state, squeezed, tuple(probed), named)
 
     def _bind_weights(self, changed: set[_Target]) -> tuple[Array, ...]:
         """Weights become constants. One that the model changes becomes an input: its state."""
@@ -133,9 +135,7 @@ class _Converter:
             elif not isinstance(tensor := tensors[str(spec.target)], torch.Tensor):
                 self._values[node] = tensor
             else:
-                weight = self._snapshot.constant(
-                    tensor, str(spec.target).removeprefix(self._prefix)
-                )
+                weight = self._snapshot.weight(tensor, str(spec.target).removeprefix(self._prefix))
                 if (target := (False, str(spec.target))) in changed:
                     state.append(weight.value)
                     weight = placeholder(weight.name, weight.dtype, weight.shape)
@@ -206,7 +206,7 @@ class _Converter:
         weight = self._values[table]
         if not weight.is_constant:
             raise CaptureError("an embedding with max_norm changes a table that is an input")
-        clip = functools.partial(_clipped_rows, max_norm=max_norm, order=order)
+        clip = functools.partial(clipped_rows, max_norm=max_norm, order=order)
         self._values[table] = weights.without_sources(
             weights.computed(clip, weight, dtype=weight.dtype)
         )
@@ -238,14 +238,6 @@ def _assumed_ones(node: Node) -> list[Any]:
         return [dims.equal(dims.product(shapes[0]), dims.product(node.shape))]
     pairs = zip(OPS[node.op].shape(node.shape, *shapes, **node.attrs), node.shape, strict=True)
     return [dims.equal(size, 1) for size, claimed in pairs if claimed == 1]
-
-
-def _clipped_rows(table: Array, max_norm: float, order: float) -> Array:
-    rows = to_tensor(table).clone()
-    clipped: Array = to_array(
-        torch.embedding_renorm_(rows, torch.arange(len(rows)), max_norm, order)
-    )
-    return clipped
 
 
 def _where(node: fx.Node) -> str:

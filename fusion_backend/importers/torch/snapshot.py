@@ -18,6 +18,7 @@ from fusion_backend.errors import CaptureError
 from fusion_backend.fallback.arrays import to_tensor
 from fusion_backend.graph import Array, Node
 from fusion_backend.graph.build import constant
+from fusion_backend.graph.weights import Weight
 
 _TABLES = (dict, list, set, deque)
 _DEPTH = 5  # how far state is followed from a module: it may lead to a trainer and all its data
@@ -37,10 +38,12 @@ class Snapshot:
         self._tables: list[tuple[str, Any]] = []
         self._arrays: list[tuple[str, Array, Array]] = []
         self._tensors: dict[int, torch.Tensor] = {}
+        self.weights: dict[str, Weight] = {}  # under each of their names
         if model is None:
             return
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            self.constant(tensor, name)
+        for named in (model.named_parameters, model.named_buffers):
+            for name, tensor in named(remove_duplicate=False):
+                self.weight(tensor, name)
         for path, value in _state_of({**dict(model.named_modules()), **(arguments or {})}):
             if isinstance(value, _TABLES):
                 self._tables.append((path, value))
@@ -49,6 +52,13 @@ class Snapshot:
             elif isinstance(value, torch.Tensor) and not _why_unreadable(value):
                 self.constant(value, path)
                 self._tensors[id(value)] = value
+
+    def weight(self, tensor: torch.Tensor, name: str) -> Node:
+        """Like `constant`, for a name by which an update may refer to it."""
+        node = self.constant(tensor, name)
+        self.weights[node.name] = Weight(node.dtype, node.shape)
+        self.weights.setdefault(name, Weight(node.dtype, node.shape, tied_to=node.name))
+        return node
 
     def constant(self, tensor: torch.Tensor, name: str) -> Node:
         if reason := _why_unreadable(tensor):

@@ -16,6 +16,7 @@ from fusion_backend.calling.arguments import Arguments
 from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import CaptureError
 from fusion_backend.graph import Dim, Graph, Node
+from fusion_backend.graph.weights import constants_of, freezing
 from fusion_backend.importers.torch import failures, frames, guards, patches, plain_sizes, scripted
 from fusion_backend.importers.torch.convert import Converted, convert
 from fusion_backend.importers.torch.example import Example
@@ -35,9 +36,8 @@ class Trace:
 
     @classmethod
     def of(cls, converted: Converted, arguments: Arguments, result: results.Result) -> "Trace":
-        interface = Interface(
-            arguments, converted.limits, result, converted.updates, converted.state
-        )
+        parts = arguments, converted.limits, result, converted.updates, converted.state
+        interface = Interface(*parts, weights=converted.weights)
         return cls(converted.graph, interface, converted.squeezed)
 
     def requiring(self, conditions: Iterable[Dim]) -> "Trace":
@@ -143,7 +143,11 @@ class Tracer:
         kept = {read for read, _ in replay.assumed} if is_swallowed else replay.reached
         lost = tuple(read for read in self._reads.values if read not in kept)
         trace = Trace.of(converted, self.example.arguments, result)
-        return dataclasses.replace(trace, lost_reads=lost)
+        weights = trace.interface.weights
+        for (read, _), probe in zip(replay.assumed, converted.probes, strict=True):
+            reason = f"the model reads its value into Python at {read}, so capture had to freeze it"
+            weights = freezing(weights, constants_of(Graph((), [probe])), reason)
+        return dataclasses.replace(trace.with_interface(weights=weights), lost_reads=lost)
 
     def _export(
         self, tensors: Sequence[torch.Tensor], free: Sequence[Mapping[int, Any]], replay: Replay

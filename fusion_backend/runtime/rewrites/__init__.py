@@ -39,6 +39,8 @@ def prepare(
         graph = rewrite(graph)
         if VERIFY:
             verify(graph)
+    if context:
+        context.graphs.append(graph)
     return graph
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from fusion_backend import native
 from fusion_backend.graph import Array, Graph, Node, Shape, dtypes
 from fusion_backend.graph.build import apply, constant, derived, reshape
+from fusion_backend.graph.recipes import rowwise
 from fusion_backend.graph.weights import computed
 from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.groups import adopted
@@ -222,6 +223,7 @@ def _take_columns(weight: Array, columns: Array) -> Array:
     return weight[:, columns]
 
 
+@rowwise(1)
 def _folded(table: Array, weight: Array, columns: slice, dtype: str, threads: int) -> Array:
     """table @ weight[:, columns].T, on huge pages. NumPy would start a second pool of threads."""
     left = table.astype(dtypes.numbers(dtype), copy=False).astype(np.float32, copy=False)
