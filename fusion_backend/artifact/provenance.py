@@ -5,7 +5,7 @@ A reader that knows of neither still runs the file right, so they ask for no new
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from fusion_backend._util.locks import cached_property
 from fusion_backend.artifact import values
@@ -49,18 +49,23 @@ def encode_recipes(graph: Graph, writer: WeightWriter) -> Json:
     Of the sources that the graph does not read, the file holds the small ones that an update may
     leave out. So it is hardly larger for this.
     """
-    read = constants_of(graph)
-    in_graph, named = set(read), {x.name for x in read if not x._recipe}
-    places: dict[str, int] = {}  # of the entries, by their text
+    constants = constants_of(graph)
+    recipes = _RecipeWriter(constants, writer)
+    for node in constants:
+        recipes.reference(node, node)
+    return [json.loads(text) for text in recipes.places]
 
-    def reference(node: Node, user: Node) -> str | int:
-        """`user` is the constant of the graph that `node` goes into."""
-        if not origins([node]):
-            return writer.key(node)
-        user = node if node in in_graph else user
-        is_elsewhere = node._recipe is None and node.name in named
-        is_kept = node._data is not None and not is_elsewhere and _is_worth_keeping(node, user)
-        key = writer.key(node) if is_kept or node in in_graph else None
+
+class _RecipeWriter:
+    def __init__(self, constants: Sequence[Node], writer: WeightWriter) -> None:
+        self._in_graph, self._writer = set(constants), writer
+        self._names = {x.name for x in constants if not x._recipe}
+        self.places: dict[str, int] = {}  # of the entries, by their text
+
+    def reference(self, node: Node, user: Node) -> str | int:
+        """A constant's key, or its entry's place. It goes into `user`, which the graph reads."""
+        user = node if node in self._in_graph else user
+        key = self._writer.key(node) if self._is_stored(node, user) else None
         if key and node._recipe is None:
             return key
         shape = values.encode_shape(node.shape)
@@ -68,19 +73,18 @@ def encode_recipes(graph: Graph, writer: WeightWriter) -> Json:
         entry = {"constant": key} if key else entry
         if recipe := node._recipe:
             entry["function"] = _encode_function(recipe.function)
-            entry["sources"] = [reference(x, user) for x in recipe.sources]
-        place = places.setdefault(json.dumps(entry), len(places))
+            entry["sources"] = [self.reference(x, user) for x in recipe.sources]
+        place = self.places.setdefault(json.dumps(entry), len(self.places))
         return key or place
 
-    for node in read:
-        reference(node, node)
-    return [json.loads(text) for text in places]
-
-
-def _is_worth_keeping(source: Node, user: Node) -> bool:
-    if len(origins([user])) == 1:  # new values for that one are all it takes
-        return False
-    return is_vector(source) or source.value.size <= _SMALL_SHARE * user.value.size
+    def _is_stored(self, node: Node, user: Node) -> bool:
+        if node is user or not origins([node]):
+            return True
+        if node._data is None or (node._recipe is None and node.name in self._names):
+            return False
+        if len(origins([user])) == 1:  # new values for that one are all it takes
+            return False
+        return is_vector(node) or node.value.size <= _SMALL_SHARE * user.value.size
 
 
 def decode_recipes(entries: Json, constants: Mapping[str, Node]) -> dict[str, Node]:

@@ -72,18 +72,21 @@ def is_vector(node: Node) -> bool:
     return sum(size != 1 for size in node.shape) <= 1
 
 
-def without_sources(node: Node) -> Node:
+def without_sources(node: Node, released: dict[Node, Node] | None = None) -> Node:
     """The same constant, whose recipe names the matrices that it came from, and holds only vectors.
 
-    To make it again then takes new values for all of those.
+    To make it again then takes new values for all of those. Constants that are given one dict as
+    `released` share the sources that they have in common.
     """
+    known = {} if released is None else released
 
-    def released(source: Node) -> Node:
-        if not origins([source]):  # no update could supply it
-            return source
-        return with_sources(source if is_vector(source) else source.replace(_data=None), released)
+    def release(source: Node) -> Node:
+        if source not in known and origins([source]):  # no update could supply any other
+            bare = source if is_vector(source) else source.replace(_data=None)
+            known[source] = without_sources(bare, known)
+        return known.get(source, source)
 
-    return with_sources(node, released)
+    return with_sources(node, release)
 
 
 def with_sources(node: Node, change: Callable[[Node], Node]) -> Node:

@@ -32,6 +32,7 @@ def quantize_weight(
     scales = computed(functools.partial(_row_scales, joins_last_taps=joins), weight, name="")
     scales = scales if by_channel else computed(_largest, scales)
     integers = computed(_rounded, weight, scales, dtype="int8")
+    released: dict[Node, Node] = {}
     if statistics:
         # The recipe rounds plainly, since it would have to hold the statistics to do this again.
         better = round_together(_in_steps(weight.value, scales.value), statistics, scaling)
@@ -40,8 +41,10 @@ def quantize_weight(
         integers = computed(_rounded, weight, scales, dtype="int8", value=chosen)
         mean, name = constant(statistics.mean * scaling), bias.name if bias else ""
         terms = filter(None, [computed(_mean_error, weight, integers, scales, mean), bias])
-        bias = without_sources(computed(_corrected_bias, *terms, dtype="float32", name=name))
-    return without_sources(integers), without_sources(scales), bias
+        bias = without_sources(
+            computed(_corrected_bias, *terms, dtype="float32", name=name), released
+        )
+    return without_sources(integers, released), without_sources(scales, released), bias
 
 
 @recipe("smooth")

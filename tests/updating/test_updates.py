@@ -387,9 +387,7 @@ def test_a_file_with_no_recipes_takes_what_it_can(name, tmp_path):
     set_rows(fast, model, "users.weight", [0, 1])
     near = 1e-5 if name == "version-1" else 0.1
     torch.testing.assert_close(fast(columns(5)).score, model(columns(5)).score, rtol=0, atol=near)
-    with pytest.raises(
-        fb.InputError, match=r"'layer.weight' .*(version 1 and records no|bfloat16)"
-    ):
+    with pytest.raises(fb.InputError, match=r"'layer.weight' .*(records no recipes|bfloat16)"):
         reloaded(fast, tmp_path).update_weights({"layer.weight": model.layer.weight})
 
 
