@@ -7,6 +7,9 @@ from typing import Any
 
 from fusion_backend.errors import OptionError, suggest
 
+# The work that the runtime leaves out. `disable_patterns` takes these names too.
+SKIPS = ("masked_blocks", "shared_values")
+
 _SWITCH = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
 
 
@@ -81,7 +84,7 @@ SETTINGS = (
         ("FUSION_DISABLE_PATTERNS",),
         _names,
         (),
-        "Names of patterns to skip.",
+        f"Names of patterns to turn off, or of these ways to skip work: {', '.join(SKIPS)}.",
     ),
     Setting(
         "threads",
@@ -163,6 +166,10 @@ class Options:
     verify: bool
     onednn_library: str | None
     sources: Mapping[str, str]  # the argument or variable that gave each value, for errors
+
+    def skips(self, name: str) -> bool:
+        """Whether this one of `SKIPS` is on."""
+        return name not in map(str.lower, self.disable_patterns)
 
 
 def resolve(arguments: Mapping[str, Any]) -> Options:

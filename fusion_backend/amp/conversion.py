@@ -14,7 +14,7 @@ from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.graph import every_node, with_replaced
 from fusion_backend.graph.weights import computed, without_sources
-from fusion_backend.ops import LAYERS, MOVERS
+from fusion_backend.ops import ATTENTIONS, LAYERS, MOVERS
 
 _FULL = "float32"
 _FIRST_MASK = 3  # among attention's inputs
@@ -80,7 +80,7 @@ class Conversion:
 
     def _plain(self, node: Node, sources: tuple[Node, ...]) -> Node:
         # In arithmetic a number keeps its full precision, and so does an attention mask.
-        count = _FIRST_MASK if node.op == "attention" else len(sources)
+        count = _FIRST_MASK if node.op in ATTENTIONS else len(sources)
         places = [i for i, x in enumerate(node.inputs[:count]) if x.dtype == _FULL]
         numbers = [node.attrs[name] for name in _NUMBERS_IN_RESULT.get(node.op, ())]
         is_huge = any(self._huge(sources[i]) for i in places) or any(

@@ -77,12 +77,15 @@ def _attention(
     causal: bool,
     fill: float,
     masked_rows_zero: bool,
+    cap: float | None = None,
 ) -> Tensor:
-    if masked_rows_zero and len(masks) + causal <= 1:
+    if masked_rows_zero and cap is None and len(masks) + causal <= 1:
         return functional.scaled_dot_product_attention(
             query, key, value, masks[0] if masks else None, is_causal=causal, scale=scale
         )
     scores = query @ key.mT * scale
+    if cap is not None:
+        scores = scores.tanh() * cap
     for mask in masks:
         scores = scores.where(mask, fill) if mask.dtype == torch.bool else scores + mask
     if causal:
@@ -91,6 +94,23 @@ def _attention(
     if masked_rows_zero:
         weights = weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
     return weights @ value
+
+
+def _packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, spans: Tensor, *masks: Tensor, **attrs: Any
+) -> Tensor:
+    heads = query.shape[1]
+    out = query.new_zeros((*query.shape[:2], value.shape[2]))
+    operands = [x.repeat_interleave(heads // x.shape[1], 1) for x in (query, key, value)]
+    for text, (row, position, count) in enumerate(spans.tolist()):
+        own = []
+        for mask in masks:
+            length = max(position + count, *mask.shape[-2:], 0)
+            square = mask.expand(len(spans), heads, length, length)[text]
+            own.append(square.narrow(1, position, count).narrow(2, position, count))
+        tokens = (x.narrow(0, row, count).transpose(0, 1) for x in operands)
+        out[row : row + count] = _attention(*tokens, *own, **attrs).transpose(0, 1)
+    return out
 
 
 def _quantize(
@@ -174,6 +194,8 @@ BY_ATTRS: Mapping[str, Callable[..., Any]] = {
         x, groups, weight, bias, eps
     ),
     "attention": _attention,
+    "capped_attention": _attention,
+    "packed_attention": _packed_attention,
     "dequantize": _dequantize,
     "dequantize_rows": lambda q, scales: q * scales.reshape(-1, *[1] * (q.dim() - 1)),
     "round_rows": _round_rows,

@@ -270,18 +270,28 @@ def attention(
     key: Operand,
     value: Operand,
     masks: Sequence[Operand],
-    scale: float,
-    causal: bool,
-    fill: float | None,
-    masked_rows_zero: bool,
+    scoring: tuple[float, float | None, bool, float | None, bool, bool],
     out: Operand,
     threads: int,
+    band: Operand | None = None,
+    spans: Operand | None = None,
 ) -> Step:
     """softmax(scale * query @ key.T + masks) @ value, for operands [B, H, L, D].
 
-    The masks are [B, H, Lq, Lk] and apply in order. A float32 one is added. Where a bool one is
-    false the score becomes `fill`, or without that has -inf added, as in SDPA. `causal` hides key j
-    from query i where j > i. A row of nothing but -inf gives 0 with `masked_rows_zero`, else NaN.
+    `scoring` is (scale, cap, causal, fill, masked_rows_zero, skips). With a `cap`, a score s
+    becomes cap * tanh(s) before the masks. Neighbouring heads may share a key's or a value's.
+
+    The masks, two at most, broadcast to [B, H, Lq, Lk] and apply in order. A float32 one is added.
+    Where a bool one is false the score becomes `fill`, or without that has -inf added, as in SDPA.
+    `causal` hides key j from query i where j > i. A row of nothing but -inf gives 0 with
+    `masked_rows_zero`, else NaN. With `skips`, keys that the masks hide are left out.
+
+    `band` [Lq + Lk - 1] has the first mask's dtype. That mask then counts as the smaller of itself
+    and band[i - j + Lk - 1].
+
+    With `spans` [B, 3], the operands are packed tokens [1, H, T, D]. A text has the rows from
+    spans[b, 0] and the masks' positions from spans[b, 1], spans[b, 2] of each, and attends to
+    itself alone. The texts lie in order, and a row that belongs to none gives 0.
     """
 
 def winograd_filters(weight: Operand, out: Operand, threads: int) -> Step:

@@ -18,6 +18,7 @@ def having(trait: str) -> frozenset[str]:
 
 
 LAYERS = having("layer")  # the compute-bound ops
+ATTENTIONS = having("attention")
 POOLS = having("pool")
 LOOKUPS = having("lookup")  # which read rows of their `weight` by their `indices`
 QUANTIZERS = having("quantizer")  # the conversions to and from int8

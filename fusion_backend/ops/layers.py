@@ -64,16 +64,26 @@ def _attention_axis(node: "Node", position: int, axis: int) -> int | None:
     return from_the_right(node, position, axis) if axis < rows or is_query else None
 
 
-_layer(
-    "attention",
-    "query key value mask:mask? second_mask:mask?",
-    {"scale": free(REAL), "causal": FLAG, "fill": REAL, "masked_rows_zero": FLAG},
+_attention_layer = functools.partial(
+    _layer,
+    inputs="query key value mask:mask? second_mask:mask?",
     shape=_attention,
     axis=_attention_axis,
-    traits="layer accumulator",
+    traits="layer accumulator attention",
+)
+_SCORING = {"scale": free(REAL), "causal": FLAG, "fill": REAL, "masked_rows_zero": FLAG}
+_attention_layer(
+    "attention",
+    attrs=_SCORING,
     meaning="softmax(masked(scale * query @ key.T)) @ value. The masks apply in order: a float one "
     "is added, and where a boolean one is False the score becomes `fill`. A row of nothing but "
     "-inf gives 0 with `masked_rows_zero`, and else NaN.",
+)
+_attention_layer(
+    "capped_attention",
+    attrs=_SCORING | {"cap": REAL},
+    meaning="As `attention`, with the scores cap * tanh(scale * query @ key.T).",
+    since=2,
 )
 
 

@@ -1,7 +1,7 @@
 """The ops that only the runtime's rewrites make. No Symbol and no file holds one.
 
-Each is an op of the table that has taken in the quantize and dequantize around it, as its
-kernel does. `quant_params` are a scale and a zero point.
+An `int8_` op is an op of the table that has taken in the quantize and dequantize around it, as its
+kernel does. `quant_params` are a scale and a zero point. The others are forms of attention.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,7 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 from fusion_backend.ops import indexing, layers  # noqa: F401 (their entries are the bases)
-from fusion_backend.ops.entry import OPS, AnyShape, Attribute, Op, optional, parse_inputs
+from fusion_backend.ops.entry import (
+    OPS,
+    REAL,
+    AnyShape,
+    Attribute,
+    Op,
+    alike,
+    check_fit,
+    no_axis,
+    optional,
+    parse_inputs,
+)
 
 LOWERED_OPS: dict[str, Op] = {}
 
@@ -53,3 +64,47 @@ _int8_form("ragged_embedding_bag", f"{_TABLE} offsets:ids scales:float32?", {}, 
 # A side with no parameters is float32.
 for _pool in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"):
     _int8_form(_pool, "input:rows", _READS_BYTES | {"result_quant_params": _QUANT_PARAMS}, "rows")
+
+
+def _packed_attention(claimed: AnyShape, *inputs: AnyShape, **_: Any) -> AnyShape:
+    q, k, v, spans, *masks = inputs
+    check_fit(len(q) == len(k) == len(v) == 3 and alike(spans[1:], (3,)), q, k, v, spans)
+    check_fit(alike((q[0], q[0], q[2]), (k[0], v[0], k[2])), q, k, v)
+    check_fit(all(alike((q[1] % x[1],), (0,)) for x in (k, v)), q, k, v)
+    check_fit(all(len(mask) <= 4 for mask in masks), *masks)
+    return (*q[:2], v[2])
+
+
+LOWERED_OPS["packed_attention"] = replace(
+    OPS["attention"],
+    inputs=parse_inputs("query key value spans:int64 mask:mask? second_mask:mask?"),
+    attrs={**OPS["attention"].attrs, "cap": optional(REAL)},
+    shape=_packed_attention,
+    axis=no_axis,
+    meaning="Attention within each text, on tokens [tokens, heads, width] with no padding between "
+    "them. A row of `spans` has a text's first token, that token's position, and its number of "
+    "tokens. The texts lie in order, and a token that is in none gives 0. The masks are those of "
+    "the padded batch, and are read at the text's positions. The key and the value may have fewer "
+    "heads, each of which serves neighbouring heads of the query.",
+)
+
+
+def _banded_form(base: str) -> None:
+    """Define `banded_` and the name of `base`, which has a `band` ahead of its masks.
+
+    The band has a value for each diagonal of the scores. Between query i and key j, the first mask
+    counts as the smaller of itself and band[i - j + keys - 1].
+    """
+    op = (OPS | LOWERED_OPS)[base]
+    at = op.input_names.index("mask")
+
+    def shape(claimed: AnyShape, *shapes: AnyShape, **attrs: Any) -> Any:
+        check_fit(len(shapes[at]) == 1, shapes[at])
+        return op.shape(claimed, *shapes[:at], *shapes[at + 1 :], **attrs)
+
+    inputs = (*op.inputs[:at], *parse_inputs("band:mask mask:mask second_mask:mask?"))
+    LOWERED_OPS[f"banded_{base}"] = replace(op, inputs=inputs, shape=shape, axis=no_axis)
+
+
+for _attention in ("attention", "capped_attention", "packed_attention"):
+    _banded_form(_attention)

@@ -12,7 +12,7 @@ from fusion_backend.quantization.settings import Settings
 from fusion_backend.symbol import Symbol
 
 # Rows that these produce differ so much in size that each is better off with a scale of its own.
-_ENCODER_OPS = ("attention", "layer_norm", "rms_norm")
+_ENCODER_OPS = ("attention", "capped_attention", "layer_norm", "rms_norm")
 # A layer with so few outputs is no faster in int8, and is often the one that gives the answer.
 _THIN_WIDTH = 16
 _SMALL_SHARE = 0.01  # of all the layers' weights

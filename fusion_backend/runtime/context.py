@@ -42,6 +42,11 @@ class Context:
         """Its choices hold for the thread count of the binding alone."""
         return self._tuner if self.threads == self._threads else None
 
+    def note(self, text: str) -> None:
+        """Add a line to the report, once, though several programs may share this context."""
+        if text not in self.notes:
+            self.notes.append(text)
+
     def cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """What `make` gave the first time, so the key must hold all that `make` depends on.
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.graph.table_rows import DENSE_LOOKUPS
-from fusion_backend.ops import LAYERS
+from fusion_backend.ops import ATTENTIONS, LAYERS
 
-TAKE_POST_OPS = LAYERS - {"attention"}
+TAKE_POST_OPS = LAYERS - ATTENTIONS
 _AROUND_LOOKUPS = DENSE_LOOKUPS | {"cast", "add", "sum", "mean", "concat", "stack", "quantize"}
 _MAX_ELEMENTWISE = 48  # each value of a pass takes a block of the first-level cache
 

@@ -5,7 +5,7 @@ import sys
 import warnings
 
 from fusion_backend.calling.definition import NONE
-from fusion_backend.config import Options
+from fusion_backend.config import SKIPS, Options
 from fusion_backend.errors import suggest
 from fusion_backend.graph import Graph, Node
 from fusion_backend.graph.graph import every_node
@@ -80,7 +80,7 @@ def warn_of_unknown_patterns(graph: Graph, options: Options) -> None:
     if not options.disable_patterns:
         return
     made = (node._fusion.pattern for node in every_node(graph) if node._fusion)
-    known = {name.lower() for name in (*pattern_names(), *made)}
+    known = {name.lower() for name in (*pattern_names(), *made, *SKIPS)}
     for name in sorted({name.lower() for name in options.disable_patterns} - known):
         source = options.sources["disable_patterns"]
         _logger.warning("%s: %r names no pattern. %s", source, name, suggest(name, known))

@@ -3,7 +3,8 @@
 The scale may be a product or a quotient, of the scores or of either operand. A mask may be added,
 or fill the scores through `where`. Between any two steps the model may split or merge the batch
 and the heads. K is taken as the transpose of whatever the product's second operand is, so no
-assumption is made about how the model permuted it.
+assumption is made about how the model permuted it. Ahead of the masks, the scores may be capped by
+a tanh.
 """
 
 import math
@@ -27,7 +28,8 @@ from fusion_backend.plugin import (
 )
 from fusion_patterns.algebra import with_scalar
 
-_MAX_STEPS = 8  # between the product and the softmax
+_MAX_STEPS = 10  # between the product and the softmax
+_OPS = ("attention", "capped_attention")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class _Mask:
 class _Scores:
     product: Node
     scale: float = 1.0
+    cap: float | None = None  # the factor after a tanh, if the scaled product goes through one
     factors: tuple[tuple[str, Node], ...] = ()  # tensors that multiply or divide whole rows
     masks: tuple[_Mask, ...] = ()  # in the order in which they apply
     is_reshaped: bool = False
@@ -65,7 +68,7 @@ class Attention(Rooted):
     op = "sg_onednn_attention"
 
     def match(self, root: Node, graph: Graph) -> Match | None:
-        if root.op == "attention":
+        if root.op in _OPS:
             return Match(root.inputs, root)
         if root.op != "matmul":
             return None
@@ -101,13 +104,18 @@ class Attention(Rooted):
 
         scale = scores.scale * query_scale * key_scale
         attrs = {"scale": scale, "causal": False, "fill": fills.pop(), "masked_rows_zero": False}
-        result = apply("attention", *inputs, *masks, dtype=root.dtype, shape=shape, **attrs)
+        op, attrs = (
+            ("attention", attrs)
+            if scores.cap is None
+            else ("capped_attention", attrs | {"cap": scores.cap})
+        )
+        result = apply(op, *inputs, *masks, dtype=root.dtype, shape=shape, **attrs)
         return Match(operands, reshape(result, root.shape))
 
     def create_node(self, subgraph: Graph) -> FusedOp:
         """`masks` says which of the fused node's inputs are masks."""
         body = super().create_node(subgraph).body or subgraph
-        core = next(node for node in body.nodes if node.op == "attention")
+        core = next(node for node in body.nodes if node.op in _OPS)
         masks = Graph(body.inputs, core.inputs[3:])
         attrs = {name: core.attrs[name] for name in ("scale", "causal")}
         attrs["masks"] = tuple(
@@ -174,10 +182,17 @@ def _scores(node: Node, steps_left: int) -> _Scores | None:
         return replace(found, is_reshaped=True)
     if (scaled := with_scalar(node, "mul")) and (found := _scores(scaled[0], steps_left - 1)):
         masks = tuple(mask.scaled(scaled[1]) for mask in found.masks)
+        if found.cap is not None:
+            return replace(found, cap=found.cap * scaled[1], masks=masks)
         return replace(found, scale=found.scale * scaled[1], masks=masks)
+    if node.op == "tanh" and (found := _scores(node.input("input"), steps_left - 1)):
+        require(not found.masks, "the scores are capped after they are masked")
+        require(found.cap is None, "the scores are capped twice")
+        return replace(found, cap=1.0)
     for earlier, factor in _row_factors(node):
         if found := _scores(earlier, steps_left - 1):
             require(not found.masks, "the scores are multiplied by a tensor after they are masked")
+            require(found.cap is None, "the capped scores are multiplied by a tensor")
             require(not found.is_reshaped, "a view of the scores is multiplied by a tensor")
             return replace(found, factors=(*found.factors, (node.op, factor)))
     for earlier, mask in _maskings(node):

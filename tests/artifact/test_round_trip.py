@@ -341,3 +341,14 @@ def test_constant_of_the_result_is_not_lost_in_silence(reload, caplog):
 def test_what_would_not_load_is_not_saved(tmp_path, model, cause):
     with pytest.raises(fb.ArtifactError, match=f"cannot save .*{cause}"):
         fb.optimize(model, torch.ones(2)).save(tmp_path / "model.fused")
+
+
+def test_capped_attention_is_saved_in_version_2(tmp_path):
+    def model(x):
+        return ((x @ x.mT).tanh() * 5).softmax(-1) @ x
+
+    x, path = torch.randn(2, 3, 4), tmp_path / "capped.fused"
+    fb.optimize(model, x).save(path)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["version"] == "2"
+    torch.testing.assert_close(fb.load(path)(x), model(x))

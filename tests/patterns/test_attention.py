@@ -105,6 +105,22 @@ def test_mask(masked):
     check_attention(lambda q, k, v, *masks: masked(q @ k.mT / 2, *masks).softmax(-1) @ v)
 
 
+CAPS = {
+    "as in Gemma 2": lambda s, keep: (s * 0.7 / 3).tanh() * 3 + additive(keep, LOWEST),
+    "a bare tanh": lambda s, keep: s.tanh(),
+    "scaled after a mask": lambda s, keep: s.tanh().masked_fill(~keep, -1e9) * 2,
+}
+
+
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("capped", **each(CAPS))
+def test_capped_scores(capped, safe):
+    def model(q, k, v, keep, bias):
+        return capped(q @ k.mT, keep).softmax(-1) @ v
+
+    check_attention(model, safe_accumulation=safe)
+
+
 def view_for_the_mask(q, k, v, keep, bias):
     scores = split(merged(q).bmm(merged(k).mT)).masked_fill(~keep, LOWEST)
     return merged(scores).softmax(-1).bmm(merged(v))
@@ -175,6 +191,9 @@ NEAR_MISSES = {
     "two fills": (lambda s, m: s.where(m > 0, -1).where(m < 1, -2).softmax(-1), "different values"),
     "a factor of a mask": (lambda s, m: ((s + m) * m[..., :1]).softmax(-1), "after they are"),
     "a view of scores that broadcast": (lambda s, m: s.softmax(-1).view(4, 4, 1, 4, 4), "regroups"),
+    "a cap after a mask": (lambda s, m: (s + m).tanh().softmax(-1), "capped after"),
+    "two caps": (lambda s, m: s.tanh().tanh().softmax(-1), "capped twice"),
+    "a factor of capped scores": (lambda s, m: (s.tanh() * m[..., :1]).softmax(-1), "by a tensor"),
     "a mask made from the scores": (lambda s, m: s.where(s > 0, -9).softmax(-1), "has 2 readers"),
 }
 
@@ -192,7 +211,6 @@ OTHER_THINGS = {
     "mask - scores": lambda s, m: (m - s).softmax(-1),
     "transposed scores": lambda s, m: s.mT.softmax(-1),
     "rows cut anew": lambda s, m: s.view(4, 4, 2, 8).softmax(-1).view(4, 4, 4, 4),
-    "capped scores": lambda s, m: s.tanh().softmax(-1),
     "weights that are masked": lambda s, m: s.softmax(-1) * m,
 }
 

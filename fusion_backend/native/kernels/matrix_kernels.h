@@ -22,6 +22,15 @@ struct Int8Layer {
   int zero_point;
 };
 
+// How attention gets from products to weights. _core.pyi says what each part is.
+struct Scoring {
+  float scale;
+  std::optional<float> cap;
+  bool causal;
+  std::optional<float> fill;
+  bool masked_rows_zero, skips;
+};
+
 FUSION_KERNEL(Index vector_lanes())
 FUSION_KERNEL(Index panel_width())
 FUSION_KERNEL(Index int8_strip_width())
@@ -34,9 +43,9 @@ FUSION_KERNEL(StepPtr int8_layer(const Operand& source, int row_rank, const Int8
 FUSION_KERNEL(StepPtr matmul(const Operand& a, const Operand& b, float scale, const Operand& out,
                              int threads))
 FUSION_KERNEL(StepPtr attention(const Operand& query, const Operand& key, const Operand& value,
-                                const std::vector<Operand>& masks, float scale, bool causal,
-                                std::optional<float> fill, bool masked_rows_zero,
-                                const Operand& out, int threads))
+                                const std::vector<Operand>& masks, const Scoring& scoring,
+                                const Operand& out, int threads, const OptionalOperand& band,
+                                const OptionalOperand& spans))
 FUSION_KERNEL(StepPtr winograd_filters(const Operand& weight, const Operand& out, int threads))
 FUSION_KERNEL(StepPtr winograd(const Operand& source, const Operand& weight, const Operand& filters,
                                const OptionalOperand& bias, const OptionalOperand& addend,

@@ -54,6 +54,12 @@ Int8Layer read(nb::handle value) {
                      float, OptionalOperand, int>(value);
 }
 
+template <>
+Scoring read(nb::handle value) {
+  return read_record<Scoring, float, std::optional<float>, bool, std::optional<float>, bool, bool>(
+      value);
+}
+
 namespace {
 
 auto argument(const char* name) { return nb::arg(name).none(); }
@@ -100,8 +106,8 @@ void bind_steps(nb::module_& module) {
 #define DEF_STEP(name, ...) def_step(module, #name, FUSION_FORMS(name), __VA_ARGS__)
   DEF_STEP(fully_connected, "source", "panels", "bias", "addend", "low", "high", "out", "threads");
   DEF_STEP(matmul, "a", "b", "scale", "out", "threads");
-  DEF_STEP(attention, "query", "key", "value", "masks", "scale", "causal", "fill",
-           "masked_rows_zero", "out", "threads");
+  DEF_STEP(attention, "query", "key", "value", "masks", "scoring", "out", "threads",
+           nb::arg("band") = nb::none(), nb::arg("spans") = nb::none());
   DEF_STEP(winograd_filters, "weight", "out", "threads");
   DEF_STEP(winograd, "source", "weight", "filters", "bias", "addend", "low", "high", "top", "left",
            "out", "threads");

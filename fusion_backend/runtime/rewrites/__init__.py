@@ -16,6 +16,7 @@ from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.groups import opened
 from fusion_backend.runtime.low_precision import choose_precisions, has_int8_kernels
 from fusion_backend.runtime.rewrites.accumulation import expose_reductions, hides_a_reduction
+from fusion_backend.runtime.rewrites.bands import use_bands
 from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
 from fusion_backend.runtime.rewrites.int8 import keep_int8_tables, use_int8_kernels
 from fusion_backend.runtime.rewrites.int8_emulation import emulate_int8
@@ -73,6 +74,8 @@ def _rewrites(
             yield merge_sibling_layers
     yield partial(write_out_roundings, with_kernels=context.features if context else ())
     yield decompose_batch_norms
+    if context and context.options.skips("masked_blocks"):
+        yield partial(use_bands, context=context)
 
 
 def verify(graph: Graph) -> None:

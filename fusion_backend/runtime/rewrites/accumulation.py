@@ -79,6 +79,8 @@ def _attention(node: Node, query: Node, key: Node, value: Node, *masks: Node) ->
     hidden, zero = constant(-math.inf, node.dtype), constant(0, node.dtype)
 
     scores = apply("mul", apply("matmul", query, transpose(key)), scale)
+    if "cap" in attrs:
+        scores = apply("mul", apply("tanh", scores), constant(attrs["cap"], node.dtype))
     for mask in masks:
         if mask.dtype != "bool":
             scores = apply("add", scores, cast(mask, node.dtype))
@@ -106,4 +108,5 @@ def _attention(node: Node, query: Node, key: Node, value: Node, *masks: Node) ->
 _DECOMPOSITIONS: dict[str, Callable[..., Node]] = {
     "group_norm": _group_norm,
     "attention": _attention,
+    "capped_attention": _attention,
 }

@@ -8,6 +8,7 @@ from fusion_backend.graph import Array, Graph, Node, dtypes
 from fusion_backend.graph.build import apply, constant
 from fusion_backend.graph.node import Recipe
 from fusion_backend.graph.weights import computed
+from fusion_backend.ops import ATTENTIONS
 from fusion_backend.runtime.groups import rewrite
 
 _FLOATS = dtypes.LOW_FLOATS | {"float32"}
@@ -45,7 +46,7 @@ def is_plain_layer(node: Node) -> bool:
 def _can_merge(graph: Graph, node: Node) -> bool:
     """Its readers must take a strided view for nothing, and it must have no post-op to lose."""
     readers = graph.readers(node)
-    takes_views = all(x.kind == "view" or x.op in ("attention", "matmul") for x in readers)
+    takes_views = all(x.kind == "view" or x.op in {*ATTENTIONS, "matmul"} for x in readers)
     is_layer = is_plain_layer(node) or node.op == "int8_linear"
     return is_layer and takes_views and not graph.is_output(node)
 

@@ -5,4 +5,4 @@ takes as many of the layer's post-ops as it can do right and fast, and an elemen
 rest. docs/kernels.md has the reasons for the rules.
 """
 
-from fusion_backend.runtime.lowering.layers import kernels  # noqa: F401 (it registers its rules)
+from fusion_backend.runtime.lowering.layers import attention, kernels  # noqa: F401 (for their rules)

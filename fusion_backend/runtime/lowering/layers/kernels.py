@@ -8,7 +8,6 @@ from fusion_backend._util.decline import require
 from fusion_backend.graph import Node, dtypes
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers import (
-    attention,
     conv,
     conv_transpose,
     depthwise,
@@ -17,13 +16,11 @@ from fusion_backend.runtime.lowering.layers import (
     matmul,
     winograd,
 )
-from fusion_backend.runtime.lowering.layers.layer import Layer
+from fusion_backend.runtime.lowering.layers.layer import WORTH_THREADS, Layer
 from fusion_backend.runtime.lowering.table import any_dtype, lowers
 from fusion_backend.runtime.units import Unit
 
-# Multiply-adds. Fewer take less time than waking the other threads does.
-_WORTH_THREADS = 300_000
-# Up to this factor from there, the tuner tries the other thread count too.
+# Up to this factor from WORTH_THREADS, the tuner tries the other thread count too.
 _IN_DOUBT = 16
 
 _Question = Callable[[PlanBuilder, Layer], bool]
@@ -75,7 +72,6 @@ KERNELS: dict[str, Sequence[Kernel]] = {
         Kernel("onednn", matmul.emit_onednn, matmul.has_onednn, matmul.is_large, needs="onednn"),
         Kernel("own", matmul.emit_own),
     ],
-    "attention": [Kernel("own", attention.emit)],
     "int8_linear": [Kernel("own", int8.emit_linear)],
     "int8_conv": [Kernel("own", int8.emit_conv)],
 }
@@ -91,12 +87,11 @@ def _check_layer(node: Node) -> None:
 
 
 @lowers("linear conv conv_transpose matmul", _check_layer, needs_onednn=True)
-@lowers("attention", attention.check)
 @lowers("int8_linear int8_conv", any_dtype)
 def _lower(builder: PlanBuilder, unit: Unit) -> None:
     layer = Layer(builder, unit)
     # One thread or all, since libgomp ends the threads that a smaller team leaves out.
-    threads = builder.context.threads if layer.work >= _WORTH_THREADS else 1
+    threads = builder.context.threads if layer.work >= WORTH_THREADS else 1
     kernel = _by_the_rules(builder, layer)
     if builder.context.tuner:
         kernel, threads = _by_measuring(builder, layer, kernel, threads)
@@ -115,7 +110,7 @@ def _by_measuring(
     context = builder.context
     assert context.tuner is not None
     kernels = [preferred, *(x for x in KERNELS[layer.node.op] if x.is_usable(builder, layer))]
-    in_doubt = _WORTH_THREADS // _IN_DOUBT < layer.work < _WORTH_THREADS * _IN_DOUBT
+    in_doubt = WORTH_THREADS // _IN_DOUBT < layer.work < WORTH_THREADS * _IN_DOUBT
     counts = [threads, 1, context.threads] if in_doubt else [threads]
     options = {f"{x.name} on {count}": (x, count) for x in kernels for count in counts}
 

@@ -10,7 +10,8 @@ from fusion_backend.runtime.views import View
 
 # With fewer rows, reading the weights takes longer than multiplying by them.
 _MEMORY_BOUND_ROWS = 4
-_SOFTMAX_WORK = 32  # what the softmax of one score costs, in multiply-adds
+# Multiply-adds. Fewer take less time than waking the other threads does.
+WORTH_THREADS = 300_000
 
 
 class Layer:
@@ -37,15 +38,13 @@ class Layer:
     @property
     def depth(self) -> int:
         """How many products one number of the result adds up."""
-        if self.node.op in ("matmul", "attention"):
+        if self.node.op == "matmul":
             return self.source.shape[-1]
         return math.prod(self.weight_shape[1:])
 
     @property
     def work(self) -> int:
         """What the layer costs, in multiply-adds of float32."""
-        if self.node.op == "attention":
-            return self.rows * self.weight_shape[-2] * (self.depth + self.channels + _SOFTMAX_WORK)
         width = (
             self.channels if self.node.op == "conv" else max(self.channels, native.vector_lanes())
         )
