@@ -8,6 +8,7 @@ from typing import Any
 from fusion_backend.artifact import container
 from fusion_backend.artifact.container import StrPath, naming
 from fusion_backend.artifact.values import expect
+from fusion_backend.calling.definition import Lineage
 from fusion_backend.graph import Array
 
 FORMAT = "fusion-backend-delta"
@@ -50,9 +51,9 @@ def read_delta(path: StrPath) -> Delta:
         )
 
 
-def decode_lineage(model: Any, sequence: Any) -> tuple[str, int]:
+def decode_lineage(model: Any, sequence: Any) -> Lineage:
     is_id = isinstance(model, str) and re.fullmatch("[0-9a-f]{64}", model)
     expect(is_id, f"its model's id is {reprlib.repr(model)}, and not 64 hexadecimal digits")
     is_number = isinstance(sequence, str) and re.fullmatch("[0-9]{1,15}", sequence)
     expect(is_number, f"its sequence is {reprlib.repr(sequence)}, and not a whole number as text")
-    return model, int(sequence)
+    return Lineage(model, int(sequence))

@@ -13,7 +13,7 @@ from fusion_backend.artifact.graphs import GraphReader, encode_graph
 from fusion_backend.artifact.signature import decode_interface, encode_interface
 from fusion_backend.artifact.values import Json, decode, encode, expect, part, typed
 from fusion_backend.artifact.weights import WeightWriter, decode_constant
-from fusion_backend.calling.definition import NONE, Definition
+from fusion_backend.calling.definition import NONE, Definition, Lineage
 from fusion_backend.calling.shapes import Limits
 from fusion_backend.errors import ArtifactError, FusionError
 from fusion_backend.graph import Array, Graph, dtypes
@@ -56,7 +56,7 @@ def save(
     symbol: Definition,
     state: Sequence[Array],
     path: StrPath,
-    lineage: tuple[str, int] | None = None,
+    lineage: Lineage | None = None,
 ) -> None:
     """With a `lineage`, the file takes the deltas that follow there, and is no new model."""
     graph, interface, weights = symbol._graph, symbol._interface, WeightWriter()
@@ -87,7 +87,7 @@ def save(
         version = max((OPS[x.op].since for x in every_node(graph) if x.op in OPS), default=1)
         metadata = {"version": str(version), "precision": _precision(graph), "model": text}
         if lineage:
-            metadata = {"id": lineage[0], "sequence": str(lineage[1]), **metadata}
+            metadata = {"id": lineage.model, "sequence": str(lineage.sequence), **metadata}
         container.write(path, metadata, weights.tensors)
 
 

@@ -1,8 +1,8 @@
 """All that defines a model, apart from any machine: what a Symbol holds, and what a file keeps."""
 
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from fusion_backend.calling.interface import Interface
 from fusion_backend.graph import Graph
@@ -12,6 +12,13 @@ from fusion_backend.report import Declined, Deviation, Trial
 NONE = "NONE"  # the backend under which the whole graph runs in torch
 
 _live: "weakref.WeakValueDictionary[int, Definition]" = weakref.WeakValueDictionary()
+
+
+class Lineage(NamedTuple):
+    """Which deltas a saved model takes."""
+
+    model: str = ""  # its id: the checksum of the file before any delta was written into it
+    sequence: int = 0  # the number of the last one that was
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +31,7 @@ class Definition:
     _trade_off: tuple[Trial, ...] = ()
     _deviation: Deviation | None = None  # from float32, where that was measured
     _checksum: str = ""  # of the file that it came from, whose shapes are then not taken on trust
-    _lineage: tuple[str, int] = ("", 0)  # in that file: the model's id, and its last delta
+    _lineage: Lineage = field(default_factory=Lineage)  # of that file
 
     def __post_init__(self) -> None:
         _live[id(self)] = self

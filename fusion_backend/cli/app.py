@@ -14,6 +14,7 @@ from fusion_backend.cli.optimize import optimize
 from fusion_backend.cli.output import complain, make_console
 from fusion_backend.cli.run import run
 from fusion_backend.cli.serve import serve
+from fusion_backend.cli.update import update
 from fusion_backend.config import SETTINGS
 from fusion_backend.errors import FusionError
 
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (optimize, run, bench, explain, serve):
+for command in (optimize, run, bench, explain, update, serve):
     app.command(no_args_is_help=True)(command)
 
 

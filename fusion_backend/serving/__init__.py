@@ -9,6 +9,7 @@
     service  exchange  metrics      the models by name and their requests, whatever the transport
     batching  lanes                 what shares a call, what is cut, and whose turn it is
     files  model  tensors           a model: its file, its call, and its tensors on the wire,
+    deltas                          the updates that are dropped beside that file,
     costs  layout                   and what a call costs and where it has its rows
 
 Only `ray.build` is public.

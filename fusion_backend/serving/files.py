@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
-from typing import IO, Self
+from typing import IO, Self, TypeAlias
 
 from fusion_backend import artifact
 from fusion_backend.errors import FusionError
+
+Stamp: TypeAlias = tuple[int, ...]  # of a file: it differs once the file has changed
 
 POLL_SECONDS = 0.25
 _SUFFIX = ".fused"
@@ -68,14 +70,16 @@ class Files:
                 self._reported.pop(path, None)
                 yield _name(path), None
 
-    def _look(self) -> dict[Path, tuple[int, ...]]:
+    def _look(self) -> dict[Path, Stamp]:
         paths = sorted(filter(_is_model, self._path.iterdir())) if self._is_folder else [self._path]
-        found = {path: path.stat() for path in paths if path.is_file()}
+        found = {path: stamp_of(path) for path in paths if path.is_file()}
         self._last_seen |= dict.fromkeys(found, monotonic())
-        return {
-            path: (facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
-            for path, facts in found.items()
-        }
+        return found
+
+
+def stamp_of(path: Path) -> Stamp:
+    facts = path.stat()
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 def _is_model(path: Path) -> bool:

@@ -30,11 +30,13 @@ _SECONDS = (
     *(20, 30, 60, 120, 300, 900, 3600, 86400),  # shown as far as the timeout reaches
 )
 _REQUESTS = (1, 2, 4, 8, 16, 32, 64, 128)
+_DELTA_RESULTS = ("applied", "unreadable", "foreign", "repeated", "out_of_order", "invalid")
 
 # The columns. A histogram has one for each bound, one for the rest, and one for the sum.
 _WIDTHS = (1, 1, 1, 1, 1, len(_STATUSES), len(_SECONDS) + 2, len(_REQUESTS) + 2)
+_NEXT_DELTA, _DELTAS = 0, 1  # and then one for each result
 _ROWS, _BUSY, _QUEUED, _LOADS, _BAD_LOADS, _ANSWERS, _LATENCY, _BATCH, _WIDTH = accumulate(
-    _WIDTHS, initial=0
+    _WIDTHS, initial=_DELTAS + len(_DELTA_RESULTS)
 )
 _BY_STATUS = {status: _ANSWERS + index for index, status in enumerate(_STATUSES)}
 
@@ -64,6 +66,11 @@ class Counters:
     def count_load(self, succeeded: bool) -> None:
         self._row[_LOADS if succeeded else _BAD_LOADS] += 1
 
+    def count_deltas(self, results: Mapping[str, int], sequence: int) -> None:
+        self._row[_NEXT_DELTA] = sequence + 1  # so that 0 is a row that has no model
+        for result, count in results.items():
+            self._row[_DELTAS + _DELTA_RESULTS.index(result)] += count
+
     def add_queued(self, requests: int) -> None:
         self._row[_QUEUED] += requests
 
@@ -71,7 +78,10 @@ class Counters:
         self._row[_QUEUED] = 0
 
     def totals(self) -> list[float]:
-        return list(np.frombuffer(self._table).reshape(-1, _WIDTH).sum(0))
+        """Sums, but for the deltas, each of which every worker meets."""
+        rows = np.frombuffer(self._table).reshape(-1, _WIDTH)
+        earliest = min(filter(None, rows[:, _NEXT_DELTA]), default=1)
+        return [earliest, *rows[:, _DELTAS:_ROWS].max(0), *rows[:, _ROWS:].sum(0)]
 
 
 _Models: TypeAlias = Iterable[tuple[str, Mapping[str, str] | None, Counters]]
@@ -97,6 +107,8 @@ class _Scrape(Collector):
         families: list[Metric] = []
         info = family(GaugeMetricFamily, "model_info", "The model that is being served.")
         loads = family(CounterMetricFamily, "model_loads", "Files that were tried.", "result")
+        deltas = family(CounterMetricFamily, "deltas", "Delta files that were met.", "result")
+        last = family(GaugeMetricFamily, "last_delta", "The last that all workers have applied.")
         answers = family(CounterMetricFamily, "requests", "Inferences, and all refusals.", "code")
         latency = family(HistogramMetricFamily, "request_seconds", "From request to answer.")
         queued = family(GaugeMetricFamily, "queued_requests", "Requests that wait for a call.")
@@ -114,6 +126,9 @@ class _Scrape(Collector):
                 info.add_sample(info.name, {"model": name, **labels}, 1)
             loads.add_metric([name, "ok"], totals[_LOADS])
             loads.add_metric([name, "failed"], totals[_BAD_LOADS])
+            for column, result in enumerate(_DELTA_RESULTS, _DELTAS):
+                deltas.add_metric([name, result], totals[column])
+            last.add_metric([name], totals[_NEXT_DELTA] - 1)
             latency.add_metric([name], *_histogram(self._seconds, totals[_LATENCY:_BATCH]))
             queued.add_metric([name], totals[_QUEUED])
             batch.add_metric([name], *_histogram(_REQUESTS, totals[_BATCH:]))

@@ -17,6 +17,7 @@ from fusion_backend.graph.rows import why_rows_interact
 from fusion_backend.model import FusedModel
 from fusion_backend.runtime.hosted import size_check
 from fusion_backend.serving.costs import AS_JSON, LEAST_CALL_WORK, Cost, Costs
+from fusion_backend.serving.deltas import Deltas
 from fusion_backend.serving.files import Snapshot
 from fusion_backend.serving.layout import Layout
 from fusion_backend.serving.refusal import log, too_much_memory
@@ -35,6 +36,7 @@ class Model:
     why_unbatched: str | None = "nothing is known of its rows"
     most_rows: int = sys.maxsize  # that the model takes in one call
     labels: Mapping[str, str] = field(default_factory=dict)  # for the metrics
+    deltas: Deltas | None = None
     layout: Layout = field(default_factory=Layout)
     call_work: int = LEAST_CALL_WORK  # the budget of one call, in the unit of `Cost.work`
     takes_any_rows: bool = True  # up to `most_rows`, so that a request can be cut anywhere
@@ -53,23 +55,32 @@ Loader: TypeAlias = Callable[[Snapshot], Model]
 
 
 def load(snapshot: Snapshot, settings: Settings, options: Mapping[str, Any]) -> Model:
-    """The model in a file, warm."""
+    """The model in a file, with the deltas beside it, and warm."""
     name = snapshot.name
     fused = api.load_file(snapshot.path, options, snapshot.copy.fileno())
     summary = artifact.summary(fused.symbol)
     model = adapt(fused, name in settings.assume_independent_rows, settings.max_memory)
     labels = {
         "checksum": summary.checksum,
+        "id": fused._symbol._lineage.model,
         "backend": summary.backend,
         "precision": summary.precision,
         "batching": "off" if model.why_unbatched or settings.max_batch == 1 else "on",
     }
-    try:
-        with fused._blaming_inputs():
-            _warm(fused, 1 if model.why_unbatched else min(settings.max_batch, model.most_rows))
-    except InputError as error:
-        log.warning("model %r starts cold, as it refuses made-up inputs: %s", name, error)
-    return replace(model, labels=labels)
+
+    def warm(fused: FusedModel) -> None:
+        try:
+            with fused._blaming_inputs():
+                _warm(fused, 1 if model.why_unbatched else min(settings.max_batch, model.most_rows))
+        except InputError as error:
+            log.warning("model %r starts cold, as it refuses made-up inputs: %s", name, error)
+
+    deltas = Deltas(name, snapshot.path, fused)
+    deltas.catch_up()
+    deltas.warm = warm
+    warm(fused)
+    deltas.catch_up()  # with any that a model which this replaces has applied meanwhile
+    return replace(model, labels=labels, deltas=deltas)
 
 
 def adapt(

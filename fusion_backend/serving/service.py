@@ -13,7 +13,7 @@ from fusion_backend.errors import FusionError
 from fusion_backend.serving import metrics
 from fusion_backend.serving.batching import Batcher
 from fusion_backend.serving.exchange import Budget, Exchange
-from fusion_backend.serving.files import Snapshot
+from fusion_backend.serving.files import POLL_SECONDS, Snapshot
 from fusion_backend.serving.lanes import Scheduler
 from fusion_backend.serving.metrics import UNNAMED, Counters
 from fusion_backend.serving.model import Loader, Model
@@ -34,6 +34,7 @@ class Service:
         self.counters = {UNNAMED: Counters()}  # by model, also of those that are yet to load
         self.budget = Budget(settings.max_memory)
         self._scheduler = Scheduler()
+        self._follower: asyncio.Task[None] | None = None
         self._token = settings.token.encode() if settings.token else None
 
     @property
@@ -66,7 +67,27 @@ class Service:
             thread.shutdown(wait=False)
             loop.call_later(_SWEEP_SECONDS, _sweep)
         self.install(snapshot.name, model)
+        self._count_deltas(snapshot.name)
+        self._follower = self._follower or asyncio.create_task(self._follow_deltas())
         return model
+
+    async def _follow_deltas(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            thread = ThreadPoolExecutor(1, "fusion-delta")  # which ends, as that of a load does
+            for name in list(self.batchers):
+                await self._catch_up(name, thread)
+            thread.shutdown(wait=False)
+
+    async def _catch_up(self, name: str, thread: ThreadPoolExecutor) -> None:
+        if name in self.batchers and (deltas := self.batchers[name].model.deltas):
+            await asyncio.get_running_loop().run_in_executor(thread, deltas.catch_up)
+            self._count_deltas(name)
+
+    def _count_deltas(self, name: str) -> None:
+        if name in self.batchers and (deltas := self.batchers[name].model.deltas):
+            self.counters[name].count_deltas(deltas.results, deltas.sequence)
+            deltas.results.clear()
 
     def remove(self, name: str) -> None:
         self.batchers.pop(name, None)
