@@ -143,7 +143,7 @@ SETTINGS = (
         ("FUSION_ONEDNN_LIBRARY",),
         _path,
         None,
-        "The path of another libdnnl.so.3.",
+        "The path of the libdnnl.so.3 to use.",
         is_option=False,
     ),
 )

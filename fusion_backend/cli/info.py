@@ -18,6 +18,10 @@ def gather() -> dict[str, Any]:
     """The facts, in types that JSON has. Raises what binding a model here would raise."""
     options = config.resolve({})
     library = onednn.load(options.onednn_library)
+    named = options.onednn_library and onednn.Choice(
+        options.onednn_library, "FUSION_ONEDNN_LIBRARY names it"
+    )
+    choice = named or onednn.choose()
     return {
         "versions": {
             "fusion-backend": metadata.version("fusion-backend"),
@@ -26,6 +30,7 @@ def gather() -> dict[str, Any]:
         },
         "onednn": library
         and {"version": library.version, "isa": library.isa, "path": library.path},
+        "onednn_choice": {"why": choice.why, "passed_over": choice.passed_over},
         "isa": native.isa(),
         "threads": thread_count(options.threads),
         "backends_in_use": [name for name, _ in choose_backends(options)],
@@ -55,6 +60,9 @@ def show(console: Console, facts: dict[str, Any]) -> None:
         )
     else:
         machine.add_row("oneDNN", "not found: FUSION_ONEDNN_LIBRARY can name a libdnnl.so.3")
+    machine.add_row("why", facts["onednn_choice"]["why"])
+    for reason in facts["onednn_choice"]["passed_over"]:
+        machine.add_row("passed over", _text(reason))
     machine.add_row("own kernels", facts["isa"])
     machine.add_row("threads", str(facts["threads"]))
     console.print(machine)

@@ -4,6 +4,7 @@ Primitives are described and created here. The native executor runs them by thei
 """
 
 from fusion_backend.onednn.api import Arg
+from fusion_backend.onednn.finding import Choice, choose
 from fusion_backend.onednn.library import Library, Window
 from fusion_backend.onednn.loading import load
 from fusion_backend.onednn.memory import Layout
@@ -13,6 +14,7 @@ from fusion_backend.onednn.primitive import Implementation, Primitive
 __all__ = [
     "Arg",
     "Binary",
+    "Choice",
     "Eltwise",
     "Implementation",
     "Layout",
@@ -21,6 +23,7 @@ __all__ = [
     "Primitive",
     "Sum",
     "Window",
+    "choose",
     "load",
     "post_op_arg",
 ]

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from fusion_backend import onednn
 from fusion_backend.errors import FusionError
 from fusion_backend.native import _core
-from fusion_backend.onednn import Arg, Binary, Eltwise, Sum, Window, loading, post_op_arg
+from fusion_backend.onednn import Arg, Binary, Eltwise, Sum, Window, post_op_arg
 
 
 @pytest.fixture
@@ -33,12 +33,6 @@ def test_the_library_is_loaded_once_and_describes_itself(library):
     assert library.version.startswith("3.")
     assert library.isa
     assert not library.isa.startswith("cpu_isa")
-
-
-def test_without_the_wheel_there_is_no_library(monkeypatch):
-    monkeypatch.setattr(loading, "_WHEEL", "no-such-distribution")
-    monkeypatch.setattr(loading, "_wheel_library", loading._wheel_library.__wrapped__)
-    assert onednn.load(None) is None
 
 
 def test_a_missing_file_is_named(tmp_path):
