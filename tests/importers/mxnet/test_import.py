@@ -187,3 +187,16 @@ def test_a_published_model_that_mxnet_quantized_is_refused():
     path = files.published("gluoncv-ssd-mobilenet-int8", "*.json")
     with pytest.raises(fb.CaptureError, match=r"(?s)_sg_mkldnn_conv.*float32 model.*box_nms"):
         fb.from_mxnet(path, input_shapes={"data": (1, 3, 512, 512)})
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_weights_are_updated_by_their_mxnet_names(tmp_path, is_reloaded):
+    path, x = (model := files.classifier()).save(tmp_path), torch.randn(2, 3, 8, 8)
+    fast = fb.from_mxnet(path, input_shapes=SHAPES).bind()
+    if is_reloaded:
+        fast.save(tmp_path / "model.fused")
+        fast = fb.load(tmp_path / "model.fused")
+    fast(x)
+    weights = {name: np.flip(array, 0).copy() for name, array in model.weights.items()}
+    fast.update_weights(weights)
+    torch.testing.assert_close(fast(x), classify(weights, x).softmax(1))
