@@ -76,6 +76,7 @@ def _as_partial(function: Callable[..., Array]) -> "functools.partial[Array]":
 
 
 recipe("cast")(rowwise(1)(np.asarray))  # to the dtype of the constant
+recipe("ones_like")(np.ones_like)
 
 
 @recipe("clip_rows")
