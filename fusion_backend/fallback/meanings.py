@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fusion_backend.fallback import recurrent
 from fusion_backend.ops import OPS
 from fusion_backend.ops.elementwise import LEAST_PEAK
 
@@ -196,6 +197,9 @@ BY_ATTRS: Mapping[str, Callable[..., Any]] = {
     "attention": _attention,
     "capped_attention": _attention,
     "packed_attention": _packed_attention,
+    "rnn": recurrent.rnn,
+    "gru": recurrent.gru,
+    "lstm": recurrent.lstm,
     "dequantize": _dequantize,
     "dequantize_rows": lambda q, scales: q * scales.reshape(-1, *[1] * (q.dim() - 1)),
     "round_rows": _round_rows,

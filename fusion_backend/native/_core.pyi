@@ -137,6 +137,23 @@ def sort(
 ) -> Step:
     """float32 or int64. Equal values keep their order, and NaN counts as the largest."""
 
+def recurrent(
+    cell: str,
+    gates: Operand,
+    panels: Operand,
+    bias: Operand,
+    projection: Operand | None,
+    lengths: Operand | None,
+    reverse: bool,
+    states: Sequence[tuple[Operand, Operand]],
+    out: Operand | None,
+    threads: int,
+) -> Step:
+    """The op `lstm` or `gru`, or `rnn` for the cells "tanh" and "relu".
+
+    The weights are panels of `panel_width`. `states` has the first and the last value of each.
+    """
+
 def softmax(
     source: Operand, axis: int, log: bool, out: Operand, threads: int, wide: bool = False
 ) -> Step: ...

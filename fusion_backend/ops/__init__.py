@@ -5,7 +5,14 @@ elementwise op have one dtype. An op that is not in the table is a fused node's,
 and then has a dot in its name. `dims` and `dtypes` say what sizes and element types are.
 """
 
-from fusion_backend.ops import elementwise, indexing, layers, movement, reductions  # noqa: F401
+from fusion_backend.ops import (  # noqa: F401
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    recurrent,
+    reductions,
+)
 from fusion_backend.ops.entry import OPS, Kind, Op, Precision
 from fusion_backend.ops.lowered import LOWERED_OPS
 

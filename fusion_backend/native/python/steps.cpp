@@ -3,6 +3,7 @@
 
 #include "kernels/kernels.h"
 #include "kernels/matrix_kernels.h"
+#include "kernels/recurrent.h"
 #include "python/bindings.h"
 
 namespace fusion {
@@ -111,6 +112,8 @@ void bind_steps(nb::module_& module) {
   DEF_STEP(winograd_filters, "weight", "out", "threads");
   DEF_STEP(winograd, "source", "weight", "filters", "bias", "addend", "low", "high", "top", "left",
            "out", "threads");
+  DEF_STEP(recurrent, "cell", "gates", "panels", "bias", "projection", "lengths", "reverse",
+           "states", "out", "threads");
   module.def("vector_lanes", [] { return FUSION_FORMS(vector_lanes).current()(); });
   module.def("panel_width", [] { return FUSION_FORMS(panel_width).current()(); });
 

@@ -12,6 +12,7 @@ from fusion_backend.runtime.lowering import (  # noqa: F401 (each registers its 
     movement,
     norms,
     pooling,
+    recurrent,
     reductions,
 )
 from fusion_backend.runtime.lowering.table import lower, why_not_native

@@ -9,6 +9,7 @@ from fusion_backend.importers.torch.aten import (  # noqa: F401 (each registers 
     indexing,
     layers,
     products,
+    recurrent,
     reductions,
     resampling,
     views,
