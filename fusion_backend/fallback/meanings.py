@@ -48,6 +48,22 @@ def _index(x: Tensor, *indices: Tensor, axes: Sequence[int], wrap: bool) -> Tens
     return x[tuple(by_axis.get(axis, slice(None)) for axis in range(x.dim()))]
 
 
+def _scatter(x: Tensor, index: Tensor, source: Tensor, axis: int, reduce: Any, wrap: bool) -> Any:
+    if wrap:
+        index = index.where(index >= 0, index + x.shape[axis])
+    if ((index < 0) | (index >= x.shape[axis])).any():
+        raise IndexError(f"an index is outside axis {axis} of size {x.shape[axis]}")
+    if reduce is None:
+        return x.scatter(axis, index, source)
+    return x.scatter_reduce(axis, index, source, reduce)
+
+
+def _prod(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+    for axis in reversed(axes):
+        x = x.prod(axis, keepdim, dtype=x.dtype)
+    return x
+
+
 def _ragged_bag(
     weight: Tensor, ids: Tensor, offsets: Tensor, scales: Any = None, **attrs: Any
 ) -> Tensor:
@@ -158,6 +174,7 @@ BY_TYPE: Mapping[str, Callable[..., Any]] = {
 BY_ATTRS: Mapping[str, Callable[..., Any]] = {
     **{name: getattr(functional, name, None) or getattr(torch, name, None) for name in OPS},
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
+    **{name: getattr(torch, f"bitwise_{name}") for name in ("left_shift", "right_shift")},
     **{name: _reduction(getattr(torch, name)) for name in ("sum", "mean", "amax", "amin")},
     "leaky_relu": lambda x, slope: functional.leaky_relu(x, slope),
     "elu": torch.ops.aten.elu.default,
@@ -173,6 +190,13 @@ BY_ATTRS: Mapping[str, Callable[..., Any]] = {
     "log_softmax": lambda x, axis: x.log_softmax(axis),
     "cumsum": lambda x, axis: x.cumsum(axis, dtype=x.dtype),
     "sort": lambda x, axis, descending: x.sort(stable=True, dim=axis, descending=descending),
+    "topk": lambda x, axis, k, largest, sorted: x.topk(k, axis, largest, sorted),
+    "searchsorted": lambda x, lines, right: torch.searchsorted(
+        lines.contiguous(), x.contiguous(), right=right
+    ),
+    "prod": _prod,
+    "cdist": lambda x, y, order: torch.cdist(x, y, order),
+    "scatter": _scatter,
     "pad": _pad,
     "gather": lambda x, index, axis: x.gather(axis, index),
     "index": _index,

@@ -15,6 +15,8 @@ def _scan(
     lengths: Tensor | None,
     reverse: bool,
 ) -> tuple[Tensor, ...]:
+    if lengths is not None and ((lengths < 1) | (lengths > x.shape[1])).any():
+        raise IndexError("a length is not from 1 to that of the padded sequences")
     out = x.new_zeros(*x.shape[:2], states[0].shape[1])
     for t in range(x.shape[1])[:: -1 if reverse else 1]:
         is_live = torch.tensor(True) if lengths is None else lengths[:, None] > t

@@ -33,7 +33,7 @@ def recurrent_layer(
     """The output, laid out as `x` is, and the last of each of `states`."""
     gates = apply("linear", x, weights.input, weights.input_bias)
     gates = gates if batch_first else transpose(gates, 0, 1)
-    bias = weights.hidden_bias or constant(np.zeros(gates.shape[-1]), x.dtype)  # type: ignore[arg-type]
+    bias = weights.hidden_bias or constant(np.zeros(gates.shape[-1]), x.dtype)
     if weights.projection and not lengths:
         lengths = apply("full", dtype="int64", shape=gates.shape[:1], value=gates.shape[1])
     inputs = gates, weights.hidden, bias, *states, lengths, weights.projection

@@ -100,6 +100,8 @@ class _Analysis:
         if node.op == "gather":  # along any other axis it reads the place that it writes
             is_own = node.inputs[0] in self._rows or axes[0] == node.attrs["axis"]
             require(is_own, "reads by a row's position in the batch")
+        if node.op == "scatter":  # an index with fewer rows writes to the first alone
+            require(node.inputs[1] in self._rows, "writes by a row's position in the batch")
         first = carriers[0][1]
         return _Rows(axes[0], first.outer, first.is_numbering and node.kind == "view")
 

@@ -47,3 +47,25 @@ class Int8Layer(NamedTuple):
     high: float = float("inf")
     out_factors: Any = None  # what turns the result into steps of `out`
     out_zero_point: int = 0
+
+
+class ItemScores(NamedTuple):
+    """How `linear_topk` scores N items for each of M queries:
+
+        (queries @ table.T + bias) * scale + addend
+
+    or `fill`, where `mask` equals `masks_if` or the item is among a row's `excluded` ids. All
+    but the mask have dense rows. P is `panel_width()`.
+    """
+
+    table: Any  # [N, K]
+    panels: Any  # int8 [ceil(N / P), K * P]: each item, rounded to whole steps of its own
+    steps: Any  # [N], with NaN for an item that the bytes say nothing of
+    bias: Any = None  # [N]
+    scale: float = 1.0  # which is positive
+    addend: Any = None  # [M, N]
+    mask: Any = None  # bool [M, N]
+    excluded: Any = None  # int64 [M or fewer, any]
+    masks_if: bool = True
+    wrap: bool = False  # whether a negative id counts from the end
+    fill: float = -float("inf")

@@ -96,10 +96,10 @@ class Formula:
 
     any dtype   constant(value) cast where eq ne lt le gt ge add sub mul neg abs square
                 maximum minimum relu
-    integers    and or xor not (bitwise, and logical on bool)
-    not bool    floor_divide trunc_divide remainder (an integer divisor of 0 gives 0)
-    float32     div pow reciprocal sqrt rsqrt exp log log1p log2 sin cos erf tanh floor ceil
-                round isnan sigmoid silu mish gelu gelu_tanh hardswish hardsigmoid
+    integers    and or xor not (bitwise, and logical on bool) left_shift right_shift
+    not bool    floor_divide trunc_divide remainder fmod (an integer divisor of 0 gives 0)
+    float32     div pow reciprocal sqrt rsqrt exp log log1p log2 log10 sin cos erf tanh floor
+                ceil round isnan sigmoid silu mish gelu gelu_tanh hardswish hardsigmoid
                 leaky_relu(slope) elu(alpha, scale, input_scale) softplus(beta, threshold)
                 quantize(scale, zero_point), which gives uint8 or int8
     uint8, int8 dequantize(scale, zero_point), which gives float32
@@ -117,7 +117,7 @@ def copy(pairs: Sequence[tuple[Operand, Operand]], threads: int) -> Step:
     """Copy each source to its destination, of the same shape and any one dtype."""
 
 def reduce(
-    op: Literal["sum", "mean", "max", "min", "norm1", "norm2"],
+    op: Literal["sum", "mean", "max", "min", "norm1", "norm2", "prod"],
     source: Operand,
     axes: Sequence[int],
     out: Operand,
@@ -136,6 +136,49 @@ def sort(
     source: Operand, axis: int, descending: bool, values: Operand, indices: Operand, threads: int
 ) -> Step:
     """float32 or int64. Equal values keep their order, and NaN counts as the largest."""
+
+def topk(
+    source: Operand,
+    axis: int,
+    largest: bool,
+    sorted: bool,
+    values: Operand,
+    indices: Operand,
+    threads: int,
+) -> Step:
+    """float32 or int64. k is the size of `values` along the axis."""
+
+def linear_topk(
+    queries: Operand, scores: tuple[Any, ...], values: Operand, indices: Operand, threads: int
+) -> Step:
+    """The largest of the scores that `ItemScores` gives. Of equal ones, the lower item is first."""
+
+def searchsorted(lines: Operand, values: Operand, right: bool, out: Operand, threads: int) -> Step:
+    """`lines` has the axes of `values`, and then a sorted one. float32, float64 or int64."""
+
+def scatter(
+    source: Operand,
+    index: Operand,
+    axis: int,
+    wrap: bool,
+    reduction: Reduction | None,
+    out: Operand,
+) -> Step:
+    """Changes `out` in place. A reduction is sum, prod, max or min, of float32 or int64."""
+
+def distances(norm: Reduction, a: Operand, b: Operand, out: Operand, threads: int) -> Step:
+    """out[n, i, j] = norm1 or norm2 of a[n, i] - b[n, j]."""
+
+def grid_sample(
+    source: Operand,
+    grid: Operand,
+    nearest: bool,
+    padding: str,
+    align_corners: bool,
+    out: Operand,
+    threads: int,
+) -> Step:
+    """As torch's, bilinear or nearest. `source` and `out` are [N, H, W, C]."""
 
 def recurrent(
     cell: str,

@@ -1,4 +1,4 @@
-"""Ops that read by index: from any tensor, or rows from a table."""
+"""Ops that read or write by index: in any tensor, or rows of a table."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -42,6 +42,46 @@ define(
     shape=_gather,
     axis=lambda node, position, axis: axis if position or axis != node.attrs["axis"] else None,
     traits="mover",
+)
+
+
+def _scatter(
+    claimed: AnyShape, x: AnyShape, index: AnyShape, source: AnyShape, axis: int, **attrs: Any
+) -> AnyShape:
+    check_fit(alike(_gather(claimed, x, index, axis), source), x, index, source)
+    return x
+
+
+define(
+    "scatter",
+    "input index:int64 source",
+    {"axis": WHOLE, "reduce": one_of(None, "sum", "prod", "amax", "amin"), "wrap": FLAG},
+    shape=_scatter,
+    axis=lambda node, position, axis: None if axis == node.attrs["axis"] else axis,
+    precision=Precision.FLOAT32,
+    meaning="`input`, with `source` written where `gather` would read, or combined by `reduce` "
+    "with what is there. Of equal indices the last wins. With `wrap`, one may be negative.",
+    since=2,
+)
+
+
+def _grid_sample(claimed: AnyShape, x: AnyShape, grid: AnyShape, **attrs: Any) -> AnyShape:
+    check_fit(len(x) == len(grid) == 4 and alike((x[0], 2), grid[::3]), x, grid)
+    return (*x[:2], *grid[1:3])
+
+
+define(
+    "grid_sample",
+    "input grid",
+    {
+        "mode": one_of("bilinear", "nearest"),
+        "padding_mode": one_of("zeros", "border", "reflection"),
+        "align_corners": FLAG,
+    },
+    shape=_grid_sample,
+    axis=lambda node, position, axis: ((0, 1, None, None), (0, 2, 3, None))[position][axis],
+    precision=Precision.FLOAT32,
+    since=2,
 )
 
 

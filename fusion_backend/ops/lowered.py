@@ -1,17 +1,20 @@
 """The ops that only the runtime's rewrites make. No Symbol and no file holds one.
 
 An `int8_` op is an op of the table that has taken in the quantize and dequantize around it, as its
-kernel does. `quant_params` are a scale and a zero point. The others are forms of attention.
+kernel does. `quant_params` are a scale and a zero point. The others are forms of attention, and
+retrieval.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fusion_backend.ops import indexing, layers  # noqa: F401 (their entries are the bases)
+from fusion_backend.ops import indexing, layers, reductions  # noqa: F401 (they have the bases)
 from fusion_backend.ops.entry import (
+    FLAG,
     OPS,
     REAL,
+    WHOLE,
     AnyShape,
     Attribute,
     Op,
@@ -108,3 +111,15 @@ def _banded_form(base: str) -> None:
 
 for _attention in ("attention", "capped_attention", "packed_attention"):
     _banded_form(_attention)
+
+# A `topk` with the `linear` before it. `roles` names the operands, as `native.ItemScores` does.
+LOWERED_OPS["linear_topk"] = replace(
+    OPS["topk"],
+    inputs=parse_inputs("input operands:any+"),
+    attrs={"roles": Attribute(lambda x: type(x) is tuple), "k": WHOLE}
+    | {"scale": REAL, "fill": REAL, "masks_if": FLAG, "wrap": FLAG},
+    shape=lambda claimed, x, *operands, k, **attrs: [(*x[:-1], k)] * 2,
+    axis=lambda node, position, axis: (
+        None if position or axis == len(node.inputs[0].shape) - 1 else axis
+    ),
+)

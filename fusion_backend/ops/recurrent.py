@@ -46,7 +46,7 @@ _define(
     "rnn",
     "hidden lengths:int64?",
     "hidden = activation(input[:, t] + linear(hidden, weight, bias)) for each t. It gives every "
-    "`hidden`, and the last. A row takes only its first `lengths` steps, and is 0 at the others.",
+    "`hidden`, and the last. A row takes its first `lengths` steps, at least one, and is 0 after.",
     activation=one_of("tanh", "relu"),
 )
 _define("gru", "hidden lengths:int64?", "As `rnn`, with torch's reset, update and new gates.")

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusion_backend.ops.dims import equal, less
+from fusion_backend.ops.dims import at_most, equal, less
 from fusion_backend.ops.entry import (
     FLAG,
     REAL,
@@ -13,13 +13,16 @@ from fusion_backend.ops.entry import (
     Precision,
     alike,
     all_but,
+    broadcast,
     check,
     check_axes,
     check_fit,
     define,
     free,
+    from_the_right,
     one_of,
     wholes,
+    with_axis,
 )
 from fusion_backend.ops.movement import other_axes
 
@@ -46,6 +49,7 @@ _REDUCTION: dict[str, Any] = {"kind": "reduction", "shape": _reduce, "axis": _ke
 _OVER = {"axes": wholes(0), "keepdim": FLAG}
 _summing("sum mean", attrs=_OVER, **_REDUCTION)
 _summing("norm", attrs=_OVER | {"order": one_of(1, 2)}, **_REDUCTION)
+define("prod", attrs=_OVER, precision=Precision.FLOAT32, since=2, **_REDUCTION)
 define("amax amin", attrs=_OVER, traits="mover", **_REDUCTION)
 
 
@@ -64,6 +68,68 @@ define(
     axis=other_axes,
     precision=Precision.FLOAT32,
     meaning="The values and their indices. Equal values keep their order, and NaN is the largest.",
+    since=2,
+)
+
+
+def _topk(claimed: AnyShape, x: AnyShape, axis: int, k: Any, **attrs: Any) -> list[AnyShape]:
+    shape = with_axis(x, axis, k)
+    check(at_most(k, x[axis]), "{} has no {} elements on axis {}", x, k, axis)
+    return [shape, shape]
+
+
+define(
+    "topk",
+    attrs={"axis": WHOLE, "k": free(WHOLE), "largest": FLAG, "sorted": FLAG},
+    results=",int64",
+    shape=_topk,
+    axis=other_axes,
+    precision=Precision.FLOAT32,
+    meaning="The values and their indices. As in torch, equal values come in no promised order.",
+    since=2,
+)
+
+
+def _searchsorted(claimed: AnyShape, x: AnyShape, lines: AnyShape, right: bool) -> AnyShape:
+    check_fit(len(lines) == 1 or (lines and x and alike(x[:-1], lines[:-1])), x, lines)
+    return x
+
+
+define(
+    "searchsorted",
+    "input boundaries",
+    {"right": FLAG},
+    results="int64",
+    shape=_searchsorted,
+    axis=lambda node, position, axis: (
+        None if position and axis == len(node.inputs[1].shape) - 1 else axis
+    ),
+    precision=Precision.FLOAT32,
+    meaning="`boundaries` are one sorted line, or one for each line of `input`.",
+    since=2,
+)
+
+
+def _cdist(claimed: AnyShape, x: AnyShape, y: AnyShape, order: int) -> AnyShape:
+    check_fit(min(len(x), len(y)) >= 2 and equal(x[-1], y[-1]), x, y)
+    return (*broadcast(x[:-2], y[:-2]), x[-2], y[-2])
+
+
+def _cdist_axis(node: "Node", position: int, axis: int) -> int | None:
+    from_end = len(node.inputs[position].shape) - axis
+    if from_end == 1:
+        return None
+    return from_the_right(node, position, axis) + (position if from_end == 2 else 0)
+
+
+define(
+    "cdist",
+    "input other",
+    {"order": one_of(1, 2)},
+    shape=_cdist,
+    axis=_cdist_axis,
+    precision=Precision.FLOAT32,
+    meaning="The norm of each row of `input` less each row of `other`.",
     since=2,
 )
 

@@ -42,15 +42,19 @@ REASONS = {
     "it crops, or by a free amount": "pad",
     "all its parts are empty": "an empty tensor",
     "it writes with a step": "slice_scatter",
-    "its index has another rank": "gather",
-    "it writes by index, not by one mask": "index_put",
+    "its index has another rank": "gather|scatter",
+    "it mixes a mask with other indices|it writes another value at each place": "index_put",
+    r"it reduces (u?int\d+|bool)": r"scatter_reduce.*torch\.\1",
+    "its answer is undefined if values repeat": "isin",
+    "we have no distance of order": "cdist",
+    "it samples a volume, or by a cubic": "grid_sampler",
     "it rolls the flattened tensor": "roll",
     "it indexes by a mask": r"torch\.(bool|uint8)",
     "it indexes the flattened tensor": "take_along_dim",
     "it reduces no axis": r"aten\.(any|all)",
     "it takes its statistics from the batch": "batch_norm",
     "it takes a diagonal": "einsum",
-    "its integer divisor may be 0": "div|remainder",
+    "its integer divisor may be 0": "div|remainder|fmod",
     "it has no NaN to replace": "nan_to_num",
     "it takes the sign of a bool": r"torch\.bool",
     "its epsilon is torch's choice": "rms_norm",
@@ -172,4 +176,5 @@ def test_each_sample_matches_eager_or_is_declined(dtype):
     assert outcomes["native"] > max(100, NATIVE[dtype] * outcomes.total())
     if dtype == "float32":
         # At fixed sizes, the first two are folded into constants.
-        assert OPS.keys() - reached == {"full", "arange", "amp_cast", *QUANTIZERS}
+        unsampled = {"rnn", "gru", "lstm", "left_shift", "right_shift"}
+        assert OPS.keys() - reached == {"full", "arange", "amp_cast", *QUANTIZERS, *unsampled}

@@ -73,7 +73,7 @@ def nodes_in(value: Any) -> list[Node]:
 
 def translate(call: Call, sizes: Sizes) -> Any:
     """The result in our own ops: a node, or a list of them. Declines what only torch can do."""
-    converter = CONVERTERS.get(str(call.target))
+    converter = CONVERTERS.get(_name_of(call.target))
     require(converter, "we have no such op")
     assert converter is not None
     value = call.origin.meta["val"]
@@ -102,7 +102,8 @@ def _require_plain_call(call: Call, types: Sequence[Type], sizes: Sizes) -> None
     layouts = {x.layout for x in values if isinstance(x, torch.Tensor)}
     require(layouts <= {torch.strided}, "it works on a sparse tensor")
 
-    if call.is_in_place and "copy" not in name:  # torch computes in the wider type, then narrows
+    # In place, torch computes in the wider type and then narrows. An index takes no part in that.
+    if call.is_in_place and not any(word in name for word in ("copy", "index", "scatter")):
         operands = {x.dtype for x in inputs if x.shape}
         require(operands <= {types[0].dtype, "bool"}, "it mixes dtypes in place")
 

@@ -9,8 +9,9 @@ namespace fusion {
 // clang-format off
 enum class Op {
   constant, cast, where, eq, ne, lt, le, gt, ge, add, sub, mul, neg, abs, square, maximum, minimum,
-  relu, bit_and, bit_or, bit_xor, bit_not, floor_divide, trunc_divide, remainder, div, pow,
-  reciprocal, sqrt, rsqrt, exp, log, log1p, log2, sin, cos, erf, tanh, floor, ceil, round, isnan,
+  relu, bit_and, bit_or, bit_xor, bit_not, left_shift, right_shift, floor_divide, trunc_divide,
+  remainder, fmod, div, pow, reciprocal, sqrt, rsqrt, exp, log, log1p, log2, log10, sin, cos, erf,
+  tanh, floor, ceil, round, isnan,
   sigmoid, silu, mish, gelu, gelu_tanh, hardswish, hardsigmoid, leaky_relu, elu, softplus,
   quantize, dequantize,
 };

@@ -7,9 +7,9 @@
 
 #include <utility>
 
+#include "core/formula.h"
 #include "core/isa.h"
 #include "core/nest.h"
-#include "core/formula.h"
 #include "core/step.h"
 
 namespace fusion {
@@ -17,7 +17,7 @@ namespace fusion {
 using OptionalOperand = std::optional<Operand>;
 using OperandPair = std::pair<Operand, Operand>;  // a source and its destination
 
-enum class Reduction { sum, mean, max, min, norm1, norm2 };
+enum class Reduction { sum, mean, max, min, norm1, norm2, prod };
 
 struct Term {
   Operand table, ids;
@@ -58,6 +58,17 @@ FUSION_KERNEL(StepPtr reduce(Reduction op, const Operand& source, const std::vec
 FUSION_KERNEL(StepPtr cumsum(const Operand& source, int axis, const Operand& out, int threads))
 FUSION_KERNEL(StepPtr sort(const Operand& source, int axis, bool descending, const Operand& values,
                            const Operand& indices, int threads))
+FUSION_KERNEL(StepPtr topk(const Operand& source, int axis, bool largest, bool sorted,
+                           const Operand& values, const Operand& indices, int threads))
+FUSION_KERNEL(StepPtr searchsorted(const Operand& lines, const Operand& values, bool right,
+                                   const Operand& out, int threads))
+FUSION_KERNEL(StepPtr scatter(const Operand& source, const Operand& index, int axis, bool wrap,
+                              std::optional<Reduction> reduction, const Operand& out))
+FUSION_KERNEL(StepPtr distances(Reduction norm, const Operand& a, const Operand& b,
+                                const Operand& out, int threads))
+FUSION_KERNEL(StepPtr grid_sample(const Operand& source, const Operand& grid, bool nearest,
+                                  const std::string& padding, bool align_corners,
+                                  const Operand& out, int threads))
 FUSION_KERNEL(StepPtr softmax(const Operand& source, int axis, bool log, const Operand& out,
                               int threads, bool wide))
 FUSION_KERNEL(StepPtr lookups(const std::vector<Field>& fields,

@@ -184,6 +184,12 @@ Operation find_wrapping(Op op) {
   // clang-format on
 }
 
+// Whether a shift by `amount` leaves no bit of the value. In eager a negative one does.
+template <class T>
+bool shifts_out(T amount) {
+  return std::make_unsigned_t<T>(amount) >= 8 * sizeof(T);
+}
+
 template <class T>
 Operation find_integer(Op op) {
   using Unsigned = std::make_unsigned_t<T>;
@@ -194,6 +200,9 @@ Operation find_integer(Op op) {
     case Op::trunc_divide: return each<T>([](T a, T b) { return truncated_quotient(a, b); });
     case Op::floor_divide: return each<T>([](T a, T b) { return floored_quotient(a, b); });
     case Op::remainder: return each<T>([](T a, T b) { return floored_remainder(a, b); });
+    case Op::fmod: return each<T>([](T a, T b) { return truncated_remainder(a, b); });
+    case Op::left_shift: return each<T>([](T a, T b) -> T { return shifts_out(b) ? 0 : Unsigned(a) << b; });
+    case Op::right_shift: return each<T>([](T a, T b) -> T { return shifts_out(b) ? -(a < T{}) : a >> b; });
     default: return find_ordering<T>(op);
   }
   // clang-format on
@@ -223,6 +232,7 @@ Operation find_float(Op op) {
     case Op::trunc_divide: return each<T>([](T a, T b) { return __builtin_truncf(a / b); });
     case Op::floor_divide: return each<T>([](T a, T b) { return floored_quotient(a, b); });
     case Op::remainder: return each<T>([](T a, T b) { return floored_remainder(a, b); });
+    case Op::fmod: return each<T>([](T a, T b) { return truncated_remainder(a, b); });
     case Op::neg: return each<T>([](T x) { return -x; });
     case Op::abs: return each<T>([](T x) { return __builtin_fabsf(x); });
     case Op::square: return each<T>([](T x) { return x * x; });
@@ -239,6 +249,7 @@ Operation find_float(Op op) {
     case Op::log: return vectors([](Vec x) { return log(x); });
     case Op::log1p: return vectors([](Vec x) { return log1p(x); });
     case Op::log2: return vectors([](Vec x) { return log<true>(x); });
+    case Op::log10: return each<T>([](T x) { return __builtin_log10f(x); });
     case Op::erf: return vectors([](Vec x) { return erf(x); });
     case Op::tanh: return vectors([](Vec x) { return tanh(x); });
     case Op::sigmoid: return vectors([](Vec x) { return sigmoid(x); });

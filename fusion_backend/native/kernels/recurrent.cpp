@@ -87,6 +87,7 @@ class Recurrent final : public Step {
   }
 
   void run(const Frame& frame) const override {
+    if (at_.lengths) check_lengths(frame);
     if (shares_panels_) return run_block(frame, 0, 0);
     for_each_task(threads_, blocks_.count(),
                   [&](Index block, int thread) { run_block(frame, block, thread); });
@@ -128,6 +129,17 @@ class Recurrent final : public Step {
       writes(*at_.out).expect("out", DType::float32);
       at_.out->expect_shape("out", {rows, steps, width_});
       require(at_.out->is_dense(2), "the rows of out must be dense");
+    }
+  }
+
+  void check_lengths(const Frame& frame) const {
+    const Operand& lengths = *at_.lengths;
+    for (Index row = 0; row < lengths.shape[0]; ++row) {
+      const Index position = row * lengths.strides[0];
+      const Index length = frame.data<int64_t>(lengths)[position];
+      if (length < 1 || length > at_.gates.shape[1]) {
+        throw BadId{0, lengths.slot, lengths.offset + position, length};
+      }
     }
   }
 

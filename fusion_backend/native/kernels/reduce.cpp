@@ -28,6 +28,12 @@ struct SumOfSquares : Sum<float> {
   static auto term(auto x) { return x * x; }
 };
 
+template <class T>
+struct Prod : Sum<T> {
+  static constexpr T kIdentity = 1;
+  static auto combine(auto a, auto b) { return a * b; }
+};
+
 template <class Rule>
 struct Wide : Rule {
   using Total = double;
@@ -203,8 +209,8 @@ class Reduce : public ReduceBase {
 
   // Neighbouring results, one in each lane.
   template <int kVectors, class Lanes>
-  requires(!kWide) std::array<Vec, kVectors> fold_side_by_side(const float* from, Lanes lanes)
-  const {
+    requires(!kWide)
+  std::array<Vec, kVectors> fold_side_by_side(const float* from, Lanes lanes) const {
     using Totals = std::array<Vec, kVectors>;
     const auto leaf = [&](Index first, Index last) __attribute__((flatten)) {
       Totals totals;
@@ -225,9 +231,8 @@ class Reduce : public ReduceBase {
   }
 
   template <int kVectors, class Lanes>
-  requires kWide std::array<double, kVectors * kLanes> fold_side_by_side(const float* from,
-                                                                         Lanes lanes)
-  const {
+    requires kWide
+  std::array<double, kVectors * kLanes> fold_side_by_side(const float* from, Lanes lanes) const {
     std::array<double, kVectors * kLanes> totals{};
     const Index width = kVectors * lanes.count;
     for_each_line(0, reduced_.count(), [&](Index offset, Index count, Index stride) {
@@ -256,8 +261,10 @@ StepPtr reduce(Reduction op, const Operand& source, const std::vector<int>& axes
   if (source.dtype == DType::int64 && is_extreme) return extreme(int64_t{});
   // Unsigned, so that it wraps around as eager's does.
   if (source.dtype == DType::int64 && op == Reduction::sum) return make(Sum<uint64_t>{});
+  if (source.dtype == DType::int64 && op == Reduction::prod) return make(Prod<uint64_t>{});
   source.expect("the source of this reduction", DType::float32);
   if (is_extreme) return extreme(float{});
+  if (op == Reduction::prod) return make(Prod<float>{});
   const auto sum = [&]<class Rule>(Rule) { return wide ? make(Wide<Rule>{}) : make(Rule{}); };
   if (op == Reduction::norm1) return sum(SumOfMagnitudes{});
   return op == Reduction::norm2 ? sum(SumOfSquares{}) : sum(Sum<float>{});

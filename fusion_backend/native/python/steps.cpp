@@ -4,13 +4,14 @@
 #include "kernels/kernels.h"
 #include "kernels/matrix_kernels.h"
 #include "kernels/recurrent.h"
+#include "kernels/retrieval.h"
 #include "python/bindings.h"
 
 namespace fusion {
 
 template <>
 Reduction read(nb::handle value) {
-  constexpr std::array names{"sum", "mean", "max", "min", "norm1", "norm2"};
+  constexpr std::array names{"sum", "mean", "max", "min", "norm1", "norm2", "prod"};
   const std::string name = read<std::string>(value);
   const auto found = std::find(names.begin(), names.end(), name);
   if (found == names.end()) reject("there is no reduction '" + name + "'");
@@ -59,6 +60,12 @@ template <>
 Scoring read(nb::handle value) {
   return read_record<Scoring, float, std::optional<float>, bool, std::optional<float>, bool, bool>(
       value);
+}
+
+template <>
+ItemScores read(nb::handle value) {
+  return read_record<ItemScores, Operand, Operand, Operand, OptionalOperand, float, OptionalOperand,
+                     OptionalOperand, OptionalOperand, bool, bool, float>(value);
 }
 
 namespace {
@@ -128,6 +135,12 @@ void bind_steps(nb::module_& module) {
   DEF_STEP(reduce, "op", "source", "axes", "out", "threads", wide);
   DEF_STEP(cumsum, "source", "axis", "out", "threads");
   DEF_STEP(sort, "source", "axis", "descending", "values", "indices", "threads");
+  DEF_STEP(topk, "source", "axis", "largest", "sorted", "values", "indices", "threads");
+  DEF_STEP(linear_topk, "queries", "scores", "values", "indices", "threads");
+  DEF_STEP(searchsorted, "lines", "values", "right", "out", "threads");
+  DEF_STEP(scatter, "source", "index", "axis", "wrap", "reduction", "out");
+  DEF_STEP(distances, "norm", "a", "b", "out", "threads");
+  DEF_STEP(grid_sample, "source", "grid", "nearest", "padding", "align_corners", "out", "threads");
   DEF_STEP(softmax, "source", "axis", "log", "out", "threads", wide);
   DEF_STEP(lookups, "fields", "dense", "threads", wide, nb::arg("code") = nb::none());
   DEF_STEP(embedding_bag, "table", "ids", "starts", "weights", "skip", "reduction", "out",

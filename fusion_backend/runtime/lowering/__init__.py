@@ -14,6 +14,7 @@ from fusion_backend.runtime.lowering import (  # noqa: F401 (each registers its 
     pooling,
     recurrent,
     reductions,
+    retrieval,
 )
 from fusion_backend.runtime.lowering.table import lower, why_not_native
 

@@ -16,9 +16,10 @@ from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import View
 
 _ARITHMETIC = dtypes.INTEGERS | {"float32", "bool"}
-_DIVISIONS = {"floor_divide", "trunc_divide", "remainder"}
+_DIVISIONS = {"floor_divide", "trunc_divide", "remainder", "fmod"}
 _FOR_INTEGERS = _DIVISIONS | {
     *("where", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"),
+    *("left_shift", "right_shift"),
     *("add", "sub", "mul", "neg", "abs", "square", "maximum", "minimum", "relu", "clamp"),
 }
 _CONVERSIONS = {"cast", "quantize", "dequantize"}

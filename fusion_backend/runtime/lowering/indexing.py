@@ -1,6 +1,9 @@
-"""Reading by index, with every index checked."""
+"""Reading and writing by index, with every index checked."""
+
+from typing import Any
 
 from fusion_backend import native
+from fusion_backend._util.decline import require
 from fusion_backend.graph import Node
 from fusion_backend.ops.indexing import first_index_axis
 from fusion_backend.runtime.builder import PlanBuilder
@@ -52,3 +55,41 @@ def _gather(builder: PlanBuilder, unit: Unit) -> None:
         raise ShapeError(f"an index of shape {list(index.shape)} exceeds {list(source.shape)}")
     strides = [0 if a == axis else stride for a, stride in enumerate(source.strides)]
     _take(builder, node, source, source.window(index.shape, strides), {axis: index}, wrap=False)
+
+
+def _check_scatter(node: Node) -> None:
+    is_known = node.attrs["reduce"] is None or node.dtype in ("float32", "int64")
+    require(is_known, f"we have no {node.dtype} kernel for it")
+
+
+@lowers("scatter", _check_scatter)
+def _scatter(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    target, index, source = map(builder.view, node.inputs)
+    axis, reduce = node.attrs["axis"], node.attrs["reduce"]
+    if index.size and any(n > target.shape[a] for a, n in enumerate(index.shape) if a != axis):
+        raise ShapeError(f"an index of shape {list(index.shape)} exceeds {list(target.shape)}")
+    out = target if builder.can_overwrite(node.input("input")) else builder.destination(node)
+    builder.copy([(target, out)], "what the scatter leaves as it is")
+    reduction: Any = reduce and reduce.removeprefix("a")
+    step = native.scatter(source, index, axis, node.attrs["wrap"], reduction, out)
+    builder.emit(
+        step, reduce or "", [("index", f"is outside axis {axis} of size {out.shape[axis]}")]
+    )
+    builder.bind(node, out)
+
+
+@lowers("grid_sample")
+def _grid_sample(builder: PlanBuilder, unit: Unit) -> None:
+    node, channels_last = unit.lead, (0, 2, 3, 1)
+    (image, grid), attrs = map(builder.view, node.inputs), node.attrs
+    if not (image.shape[2] and image.shape[3]):
+        raise ShapeError("it samples an image that has no pixels")
+    pixels = (image if image.strides[1] == 1 else builder.dense(image, channels_last)).permute(
+        channels_last
+    )
+    out = builder.allocate("float32", builder.shape(node), channels_last)
+    how = attrs["mode"] == "nearest", attrs["padding_mode"], attrs["align_corners"]
+    threads = builder.threads(4 * out.size)
+    builder.emit(native.grid_sample(pixels, grid, *how, out.permute(channels_last), threads))
+    builder.bind(node, out)

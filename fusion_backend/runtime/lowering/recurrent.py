@@ -47,14 +47,14 @@ def _recurrent(builder: PlanBuilder, unit: Unit) -> None:
         gates,
         weights,
         bias,
-        projection and own_panels(builder, projection),
-        lengths and builder.view(lengths),
+        own_panels(builder, projection) if projection else None,
+        builder.view(lengths) if lengths else None,
         node.attrs["reverse"],
         list(zip(initial, last, strict=True)),
         out,
         builder.threads(gates.size),
     )
-    builder.emit(step, cell)
+    builder.emit(step, cell, [("the length", "is not from 1 to that of the padded sequences")])
     for part in unit.outputs:
         result = (out, *last)[part.attrs["index"]]
         assert result is not None

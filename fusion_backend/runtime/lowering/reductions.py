@@ -1,5 +1,6 @@
 """Ops that work along axes."""
 
+import math
 from typing import Any
 
 from fusion_backend import native
@@ -8,10 +9,11 @@ from fusion_backend.graph import Node
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.table import lowers
 from fusion_backend.runtime.units import Unit
-from fusion_backend.runtime.views import ShapeError
+from fusion_backend.runtime.views import ShapeError, View
 
 _BESIDE_FLOAT32 = {
     "sum": {"int64"},
+    "prod": {"int64"},
     "cumsum": {"int64"},
     "amax": {"int64", "bool"},
     "amin": {"int64", "bool"},
@@ -23,7 +25,7 @@ def _check(node: Node) -> None:
     require(node.dtype in known, f"we have no {node.dtype} kernel for it")
 
 
-@lowers("sum mean amax amin norm", _check)
+@lowers("sum prod mean amax amin norm", _check)
 def _reduce(builder: PlanBuilder, unit: Unit) -> None:
     node = unit.lead
     source, axes = builder.view(node.input("input")), node.attrs["axes"]
@@ -65,11 +67,56 @@ def _check_sort(node: Node) -> None:
     require(dtype in ("float32", "int64"), f"we have no {dtype} kernel for it")
 
 
-@lowers("sort", _check_sort)
+@lowers("sort topk", _check_sort)
 def _sort(builder: PlanBuilder, unit: Unit) -> None:
-    source, attrs = builder.view(unit.lead.input("input")), unit.lead.attrs
-    values, indices = (builder.allocate(dtype, source.shape) for dtype in (source.dtype, "int64"))
-    threads = builder.threads(16 * source.size)
-    builder.emit(native.sort(source, attrs["axis"], attrs["descending"], values, indices, threads))
+    source, attrs = builder.view(unit.lead.input("input")), builder.attrs(unit.lead)
+    axis, shape = attrs["axis"], list(source.shape)
+    if (k := attrs.get("k", shape[axis])) > shape[axis]:
+        raise ShapeError(f"it takes the top {k} of {shape[axis]} elements")
+    shape[axis] = k
+    values, indices = (builder.allocate(dtype, shape) for dtype in (source.dtype, "int64"))
+    if unit.lead.op == "sort":
+        threads = builder.threads(16 * source.size)
+        step = native.sort(source, axis, attrs["descending"], values, indices, threads)
+    else:
+        threads = builder.threads(source.size + 64 * values.size)
+        order = attrs["largest"], attrs["sorted"]
+        step = native.topk(source, axis, *order, values, indices, threads)
+    builder.emit(step)
     for part in unit.outputs:
         builder.bind(part, (values, indices)[part.attrs["index"]])
+
+
+def _check_search(node: Node) -> None:
+    dtype = node.input("input").dtype
+    require(dtype in ("float32", "float64", "int64"), f"we have no {dtype} kernel for it")
+
+
+@lowers("searchsorted", _check_search)
+def _searchsorted(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    values, lines = map(builder.view, node.inputs)
+    if len(lines.shape) > 1:
+        lines = lines.unsqueeze(-2)
+    lines, out = lines.expand((*values.shape, lines.shape[-1])), builder.destination(node)
+    threads = builder.threads(16 * out.size)
+    builder.emit(native.searchsorted(lines, values, node.attrs["right"], out, threads))
+    builder.bind(node, out)
+
+
+@lowers("cdist")
+def _cdist(builder: PlanBuilder, unit: Unit) -> None:
+    node = unit.lead
+    out = builder.allocate("float32", builder.shape(node))
+    outer = out.shape[:-2]
+
+    def matrices(view: View) -> View:
+        view = view if view.strides[-1] == 1 else builder.dense(view)
+        sides = view.shape[-2:]
+        return builder.reshape(view.expand((*outer, *sides)), (math.prod(outer), *sides))
+
+    a, b = (matrices(builder.view(x)) for x in node.inputs)
+    norm: Any = f"norm{node.attrs['order']}"
+    threads = builder.threads(out.size * a.shape[2])
+    builder.emit(native.distances(norm, a, b, matrices(out), threads), norm)
+    builder.bind(node, out)

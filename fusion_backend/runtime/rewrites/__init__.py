@@ -21,6 +21,7 @@ from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
 from fusion_backend.runtime.rewrites.int8 import keep_int8_tables, use_int8_kernels
 from fusion_backend.runtime.rewrites.int8_emulation import emulate_int8
 from fusion_backend.runtime.rewrites.precision import write_out_roundings
+from fusion_backend.runtime.rewrites.retrieval import fuse_retrieval
 from fusion_backend.runtime.rewrites.siblings import merge_sibling_layers
 from fusion_backend.runtime.rewrites.tables import fold_tables
 
@@ -69,6 +70,7 @@ def _rewrites(
     # An emulation goes by the precisions that were chosen, and reported, for its program.
     if context and not emulate:
         choose_precisions(graph, context)
+        yield fuse_retrieval
         if context.library:
             yield partial(fold_tables, context=context)
             yield merge_sibling_layers

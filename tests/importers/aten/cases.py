@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.nn import functional as F
+
+from tests.helpers import randomise
 
 aten = torch.ops.aten
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -2.5, 30.0, -30.0, 1e-6]
@@ -41,7 +44,7 @@ FLOATS = Group(
         **by_name(
             torch,
             """relu sigmoid tanh abs absolute neg negative square sqrt rsqrt reciprocal exp expm1
-            log log1p log2 sin cos erf floor ceil round trunc sign isnan isinf isfinite
+            log log1p log2 log10 sin cos erf floor ceil round trunc sign isnan isinf isfinite
             nan_to_num logical_not logit selu""",
             lambda op: lambda x, y: op(x),
         ),
@@ -121,6 +124,19 @@ INTEGERS = Group(
         "floor division": lambda i, j, m: (i // 4, i // -4),
         "truncating division": lambda i, j, m: i.div(4, rounding_mode="trunc"),
         "remainder": lambda i, j, m: (i % 4, i % -4),
+        "fmod": lambda i, j, m: (i.fmod(4), j.fmod(-4), (i / 2).fmod(j + 0.25)),
+        "shifts": lambda i, j, m: (i << 3, j >> 2, i << j * 9, j >> j * 5, i.byte() >> j.byte()),
+        "shifts by name": lambda i, j, m: (
+            i.bitwise_left_shift(61),
+            torch.bitwise_right_shift(99, j),
+        ),
+        "prod": lambda i, j, m: (i.prod(1), m.prod(), (j / 4).prod(0, keepdim=True)),
+        "topk orders equals as eager does": lambda i, j, m: (
+            tuple(j.repeat(1, 6).topk(5)),
+            tuple(i.repeat(1, 6).topk(4, largest=False, sorted=False)),
+            tuple(i.float().repeat(1, 200).topk(3)),
+        ),
+        "isin": lambda i, j, m: (torch.isin(i, j[0]), torch.isin(j, STARTS, invert=True)),
         "times a fraction": lambda i, j, m: i * 0.5,
         "compared with a fraction": lambda i, j, m: i >= 0.5,
         "compared with a size": lambda i, j, m: i < i.shape[1],
@@ -155,6 +171,8 @@ def some_special(*shape):
     return x
 
 
+BOUNDARIES = torch.tensor([-1.0, 0.0, 0.0, 0.5, 2.0])
+
 REDUCTIONS = Group(
     lambda batch, length: (some_special(batch, 6, length),),
     {
@@ -171,6 +189,17 @@ REDUCTIONS = Group(
         **by_name(torch, "softmax log_softmax cumsum", lambda op: lambda x: (op(x, 1), op(x, -1))),
         "sort": lambda x: (x.sort(1).values, x[:, 1:].argsort()),
         "stable sort": lambda x: tuple(x.sort(stable=True, dim=1, descending=True)),
+        "topk": lambda x: (tuple(x.topk(2, 1)), tuple(x.topk(x.shape[2], largest=False))),
+        "bucketize": lambda x: [
+            torch.bucketize(x.round(), BOUNDARIES, right=right, out_int32=right)
+            for right in (False, True)
+        ],
+        "bucketize in float64": lambda x: torch.bucketize(x, BOUNDARIES.double()),
+        "searchsorted": lambda x: (
+            torch.searchsorted(x.sort().values, x.flip(0), side="right"),
+            torch.searchsorted(x, x.cos(), sorter=x.argsort()),
+        ),
+        "isin of floats": lambda x: torch.isin(x.round(), x[:, 0].round()),
         "over all axes": lambda x: (x.sum(), x.mean(), aten.var(x, False), aten.std(x, True)),
         "var_mean": lambda x: torch.var_mean(x.tanh(), dim=1),
         "argmax keeps its axis": lambda x: x.argmax(-1, keepdim=True),
@@ -251,10 +280,28 @@ INDEXING = Group(
         "index_select": lambda x, i: (x.index_select(1, i[0]), x.index_select(-2, i[0, 0])),
         "gather": lambda x, i: x.gather(1, i[:, None]),
         "take_along_dim": lambda x, i: TABLE.take_along_dim(i[0, 0].view(1, 1), 0),
+        "scatter": lambda x, i: (x.scatter(1, i[:, None], -x), (x + 1).scatter_(1, i[:1, None], 2)),
+        "scatter_add": lambda x, i: x[..., 0].scatter_add(1, i, x[:, 0]),
+        "scatter_reduce": lambda x, i: [
+            x[..., 0].scatter_reduce(1, i, x[:, 1], how, include_self=with_self)
+            for how in ("sum", "prod", "mean", "amax", "amin")
+            for with_self in (False, True)
+        ],
+        "counts": lambda x, i: i.new_zeros(i.shape[0], 6).scatter_add_(1, i, torch.ones_like(i)),
+        "index_add": lambda x, i: TABLE.index_add(0, i[:, 0].int(), x[:, :5, 0], alpha=2),
+        "index_copy": lambda x, i: x.index_copy(1, i[0, :1], x[:, :1] * 2),
+        "index_fill": lambda x, i: x.index_fill(1, i[0] - 6, 3),
+        "index_put": lambda x, i: (
+            written(x, (slice(None), i[0] - 3), 2.0),
+            written(x, (torch.arange(x.shape[0])[:, None], i), x[:, :1]),
+            written(x, (torch.arange(x.shape[0]), i[:, 0]), 7.0),
+            written(x, (i * 0, slice(None), i * 0 - 1), TABLE[:, 0]),
+        ),
+        "index_put that adds": lambda x, i: TABLE.index_put((i, i % 5 - 5), x[:, 0], True),
     },
 )
 
-MATRIX, VECTOR, CUBE = weights(6, 4), weights(6), weights(3, 6, 6)
+MATRIX, VECTOR, CUBE, MANY_ROWS = weights(6, 4), weights(6), weights(3, 6, 6), weights(30, 6)
 EQUATIONS = """bld,bmd->blm bld,bmd bld,bld->b bld,bmd->mb bld,bme->blmde ...d,...d->...
 ...ld,...md->...ml bld,bld->dlb"""
 
@@ -270,6 +317,11 @@ PRODUCTS = Group(
         "addmm ignores a NaN": lambda x, y: torch.addmm(y[0, :, :4], x[0], MATRIX, beta=0),
         "addmv": lambda x, y: torch.addmv(x[0, :, 0], x[0], VECTOR, beta=2),
         "baddbmm": lambda x, y: torch.baddbmm(x[..., :1], x, x.mT, beta=-1, alpha=0.25),
+        "cdist": lambda x, y: (
+            torch.cdist(x, y.nan_to_num(0, 0, 0)[:1], 1),
+            torch.cdist(x, CUBE[0]),
+        ),
+        "cdist by a product": lambda x, y: torch.cdist(x, MANY_ROWS),
         "outer": lambda x, y: torch.outer(x[:, 0, 0], x[0, 0] > 0),
         **{e: lambda x, y, e=e: torch.einsum(e, x, x.cos()) for e in EQUATIONS.split()},
         "einsum of one": lambda x, y: torch.einsum("bld->db", x),
@@ -385,11 +437,47 @@ RESAMPLING = Group(
             for mode in ("bilinear", "bicubic")
             for aligned in (False, True)
         },
+        **{
+            f"{mode} grid, {padding}": lambda x, mode=mode, padding=padding: [
+                F.grid_sample(x, x[:, :2].movedim(1, -1), mode, padding, aligned)
+                for aligned in (False, True)
+            ]
+            for mode in ("bilinear", "nearest")
+            for padding in ("zeros", "border", "reflection")
+        },
         "pixel_shuffle": lambda x: F.pixel_shuffle(x, 2),
         "pixel_unshuffle": lambda x: F.pixel_unshuffle(x[..., :4, :4], 2),
         "channel_shuffle": lambda x: F.channel_shuffle(x.repeat(1, 3, 1, 1), 3),
         "windows": lambda x: (x.unfold(1, 2, 1), x.unfold(-1, 3, 2)),
         "patches": lambda x: F.unfold(x, (2, 3), (2, 1), (1, 0), (1, 2)),
+    },
+)
+
+
+def frozen(layer):
+    return randomise(layer).requires_grad_(False)
+
+
+NETWORKS = {
+    "lstm": frozen(nn.LSTM(6, 5, 2, bidirectional=True)),
+    "gru": frozen(nn.GRU(6, 5, batch_first=True, bias=False)),
+    "rnn_tanh": frozen(nn.RNN(6, 5, 2)),
+    "rnn_relu": frozen(nn.RNN(6, 5, nonlinearity="relu", bidirectional=True)),
+}
+CELLS = {
+    "lstm_cell": frozen(nn.LSTMCell(6, 5)),
+    "gru_cell": frozen(nn.GRUCell(6, 5)),
+    "rnn_tanh_cell": frozen(nn.RNNCell(6, 5, bias=False)),
+    "rnn_relu_cell": frozen(nn.RNNCell(6, 5, nonlinearity="relu")),
+}
+
+RECURRENT = Group(
+    lambda batch, length: (torch.randn(batch, length, 6),),
+    {
+        **NETWORKS,
+        **{
+            name: lambda x, cell=cell: cell(x[:, 0], cell(x[:, -1])) for name, cell in CELLS.items()
+        },
     },
 )
 
@@ -402,4 +490,5 @@ GROUPS = {
     "products": PRODUCTS,
     "layers": LAYERS,
     "resampling": RESAMPLING,
+    "recurrent": RECURRENT,
 }

@@ -120,7 +120,7 @@ def test_what_a_converter_declines_runs_in_torch_with_its_reason():
             F.avg_pool2d(image, 2, divisor_override=3),
             F.interpolate(image, scale_factor=1.5),
             F.max_pool2d(image, 2, return_indices=True)[1],
-            x.index_put((x[:, 0].long() * 0,), x[0]),
+            x.index_put((x[:, 0] < 99, x[0].long() * 0), x[0, 0]),
             torch.arange(0, 1, 1 / x.shape[1])[:2],
         )
 
@@ -132,7 +132,7 @@ def test_what_a_converter_declines_runs_in_torch_with_its_reason():
         "aten.avg_pool2d.default": "a divisor of its own",
         "aten.upsample_nearest2d.vec": "not whole",
         "aten.max_pool2d_with_indices.default": "indices or statistics are used",
-        "aten.index_put.default": "writes by index",
+        "aten.index_put.default": "mixes a mask with other indices",
         "aten.arange.start_step": "may not be whole",
     }
     fast = check_fusion(model, torch.randn(4, 4), expect={}, torch_ops=reasons)

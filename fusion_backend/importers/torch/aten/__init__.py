@@ -12,6 +12,8 @@ from fusion_backend.importers.torch.aten import (  # noqa: F401 (each registers 
     recurrent,
     reductions,
     resampling,
+    scattering,
+    searching,
     views,
 )
 from fusion_backend.importers.torch.aten.table import CONVERTERS, Type

@@ -56,6 +56,11 @@ for _name in ("gelu", "maximum", "minimum"):
 for _name in ("and", "or", "xor"):
     converts(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(_simple(_name))
     converts(f"__{_name}__.Tensor __{_name}__.Scalar")(_simple(_name))
+for _name in ("left", "right"):
+    for _spelling in (f"bitwise_{_name}_shift", f"__{_name[0]}shift__"):
+        _scalar = "Scalar" if "__" in _spelling else "Tensor_Scalar"
+        converts(f"{_spelling}.Tensor {_spelling}.{_scalar}")(_simple(f"{_name}_shift"))
+    converts(f"bitwise_{_name}_shift.Scalar_Tensor")(_simple(f"{_name}_shift"))
 converts("bitwise_not")(_simple("not"))
 converts("absolute")(_simple("abs"))
 converts("negative")(_simple("neg"))
@@ -69,6 +74,7 @@ converts("div.Tensor div.Scalar divide.Tensor true_divide.Tensor true_divide.Sca
 )
 converts("floor_divide floor_divide.Scalar")(_scaling("floor_divide"))
 converts("remainder.Tensor remainder.Scalar")(_simple("remainder"))
+converts("fmod.Tensor fmod.Scalar")(_simple("fmod"))
 converts("pow.Tensor_Tensor pow.Scalar")(_simple("pow"))
 converts("leaky_relu")(_simple("leaky_relu", "slope"))
 converts("elu")(_simple("elu", "alpha", "scale", "input_scale"))
@@ -303,10 +309,15 @@ def _logical(op: str) -> Callable[..., Node]:
 
 def _comparison(op: str) -> Callable[..., Node]:
     def convert(out: Type, x: Node, y: Any) -> Node:
-        dtype = str(torch.result_type(_like(x), _like(y))).removeprefix("torch.")
+        dtype = common_dtype(x, y)
         return operand(apply(op, operand(x, dtype), rounded(y, dtype)), out.dtype)
 
     return convert
+
+
+def common_dtype(x: Any, y: Any) -> str:
+    """That in which torch compares two tensors or numbers."""
+    return dtypes.name_of(torch.result_type(_like(x), _like(y)))
 
 
 def _like(value: Any) -> Any:

@@ -12,7 +12,6 @@ from fusion_backend.importers.torch.aten.table import (
     combine,
     converts,
     count_to,
-    operand,
     take,
 )
 
@@ -110,17 +109,3 @@ def _one_hot(out: Type, ids: Node, _: Size) -> Node:
     classes = count_to(out.shape[-1])
     checked = take(classes, 0, ids)  # torch raises for an id that is no class
     return cast(apply("eq", reshape(checked, (*ids.shape, 1)), classes), out.dtype)
-
-
-@converts("index_put")
-def _index_put(out: Type, x: Node, indices: Sequence[Node | None], value: Node, adds: bool) -> Node:
-    """x[mask] = value, for a value that is the same wherever the mask holds."""
-    (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index]
-    require(not others and mask.dtype == "bool", "it writes by index, not by one mask")
-    after = len(x.shape) - axis - len(mask.shape)
-    shape = value.shape[max(len(value.shape) - after, 0) :]
-    is_uniform = all(size == 1 for size in value.shape[: len(value.shape) - len(shape)])
-    require(is_uniform, "it writes another value at each place of its mask")
-    value = reshape(operand(value, out.dtype), shape)
-    mask = reshape(mask, (*mask.shape, *[1] * after))
-    return out.emit("where", mask, apply("add", x, value) if adds else value, x)

@@ -145,3 +145,26 @@ def _tensordot(out: Type, x: Node, y: Node, x_dims: Sequence[int], y_dims: Seque
 def _bilinear(out: Type, x: Node, y: Node, weight: Node, bias: Node | None) -> Node:
     result = _einsum(out, "...i,oij,...j->...o", [x, weight, y])
     return result if bias is None else out.emit("add", result, bias)
+
+
+_FEW_ROWS = 25  # torch takes the distances of more by a product
+
+
+@converts("cdist _cdist_forward")
+def _cdist(out: Type, x: Node, y: Node, order: float, mode: int | None) -> Node:
+    require(order in (1, 2), f"we have no distance of order {order}")
+    is_large = any(
+        isinstance(side.shape[-2], int) and side.shape[-2] > _FEW_ROWS for side in (x, y)
+    )
+    if order == 1 or mode == 2 or not (mode == 1 or is_large):
+        return out.emit("cdist", x, y, order=int(order))
+
+    def extended(rows: Node, factor: int, flip: int) -> Node:
+        squares = apply("sum", apply("square", rows), axes=(len(rows.shape) - 1,), keepdim=True)
+        ones = apply("full", dtype=rows.dtype, shape=squares.shape, value=1)
+        parts = scaled(rows, factor, rows.dtype), *(squares, ones)[::flip]
+        return apply("concat", *parts, axis=len(rows.shape) - 1)
+
+    # |x - y|^2 = [-2x, |x|^2, 1] . [y, 1, |y|^2]
+    squares = _matmul(out, extended(x, -2, 1), transpose(extended(y, 1, -1)))
+    return out.emit("sqrt", apply("clamp", squares, min=0, max=None))

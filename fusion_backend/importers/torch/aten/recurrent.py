@@ -45,8 +45,9 @@ def _network(
     each = len(parameters) // (layers * (2 if bidirectional else 1))
     weights = []
     for first in range(0, len(parameters), each):
-        own = [_widened(weight) for weight in parameters[first : first + each]]
-        weights.append(Weights(*own) if has_biases else Weights(*own[:2], None, None, *own[2:]))
+        own: list[Any] = [_widened(weight) for weight in parameters[first : first + each]]
+        own[2:2] = [] if has_biases else [None, None]
+        weights.append(Weights(*own))
     results = recurrent_network(
         x=_widened(x),
         weights=weights,

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusion_backend._util.decline import require
 from fusion_backend.graph import Node, dtypes
-from fusion_backend.graph.build import apply, cast, expand, reshape, results_of
+from fusion_backend.graph.build import apply, cast, expand, reshape
 from fusion_backend.importers.torch.aten.table import (
     Type,
     axis_of,
@@ -30,13 +30,14 @@ def _axes(x: Node, dims: int | Sequence[int] | None) -> tuple[int, ...]:
 def _reduction(op: str) -> Callable[..., Node]:
     def convert(out: Type, x: Node, dims: Any = None, keepdim: bool = False, **_: Any) -> Node:
         is_narrow = out.dtype not in dtypes.FLOATS | {"int64"}
-        require(op != "sum" or not is_narrow, f"it sums in {out.dtype}")
+        require(op not in ("sum", "prod") or not is_narrow, f"it sums in {out.dtype}")
         return out.emit(op, cast(x, out.dtype), axes=_axes(x, dims), keepdim=keepdim)
 
     return convert
 
 
 converts("sum sum.dim_IntList")(_reduction("sum"))
+converts("prod prod.dim_int")(_reduction("prod"))
 converts("mean mean.dim")(_reduction("mean"))
 converts("amax max")(_reduction("amax"))
 converts("amin min")(_reduction("amin"))
@@ -186,13 +187,3 @@ def _along_axis(op: str) -> Callable[..., Node]:
 converts("softmax.int _softmax special_softmax")(_along_axis("softmax"))
 converts("log_softmax.int _log_softmax")(_along_axis("log_softmax"))
 converts("cumsum")(_along_axis("cumsum"))
-
-
-@converts("sort sort.stable")
-def _sort(outs: Sequence[Type], x: Node, dim: int = -1, descending: bool = False, **_: Any) -> Any:
-    return results_of(apply("sort", x, axis=axis_of(x, dim), descending=descending))
-
-
-@converts("argsort argsort.stable")
-def _argsort(out: Type, *args: Any, **keywords: Any) -> Any:
-    return _sort([], *args, **keywords)[1]

@@ -168,6 +168,19 @@ def _blend(taps: _Taps, out: Type, x: Node, size: Any, align_corners: bool, fact
     return x
 
 
+@converts("grid_sampler grid_sampler_2d")
+def _grid_sample(out: Type, x: Node, grid: Node, mode: int, padding: int, aligned: bool) -> Node:
+    require(len(x.shape) == 4 and mode < 2, "it samples a volume, or by a cubic")
+    return out.emit(
+        "grid_sample",
+        x,
+        grid,
+        mode=("bilinear", "nearest")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+        align_corners=aligned,
+    )
+
+
 for _rank, _kind in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
     converts(f"reflection_pad{_rank}d")(functools.partial(_pad_from_inside, "reflect"))
     converts(f"replication_pad{_rank}d")(functools.partial(_pad_from_inside, "replicate"))
