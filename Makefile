@@ -40,11 +40,12 @@ fuzz: $(DEV)-fuzz $(BUILT)
 	$(BIN)/python -m tests.differential --graphs $(REAL_GRAPHS) --real-sizes $(ARGS)
 	$(BIN)/python -m tests.differential.planted
 	$(BIN)/python -m tests.differential.planted --real-sizes
-	mkdir -p build/fuzz/saved_file build/fuzz/request_body build/fuzz/mxnet_symbol build/fuzz/mxnet_params
+	mkdir -p build/fuzz/saved_file build/fuzz/request_body build/fuzz/text_routes build/fuzz/mxnet_symbol build/fuzz/mxnet_params
 	$(BIN)/python -m fuzz.saved_file build/fuzz/saved_file $(FINDINGS)
 	$(BIN)/python -m fuzz.request_body build/fuzz/request_body $(FINDINGS)
 	$(BIN)/python -m fuzz.mxnet_symbol build/fuzz/mxnet_symbol $(FINDINGS)
 	$(BIN)/python -m fuzz.mxnet_params build/fuzz/mxnet_params $(FINDINGS)
+	$(BIN)/python -m fuzz.text_routes build/fuzz/text_routes $(FINDINGS)
 
 sanitize matrix: $(DEV) $(BUILT)
 	PATH="$(BIN):$$PATH" .ci/$@ $(PARALLEL) $(ARGS)

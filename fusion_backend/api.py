@@ -8,11 +8,14 @@ from typing import Any
 from fusion_backend import artifact, config
 from fusion_backend.calling.interface import keep_outputs
 from fusion_backend.checking.comparison import Comparison, Side, compare_sides
+from fusion_backend.errors import OptionError
 from fusion_backend.model import FusedModel
 from fusion_backend.precision import Precision
 from fusion_backend.quantization.batches import Batch
 from fusion_backend.subgraph.backends import choose_backends
 from fusion_backend.symbol import Symbol
+from fusion_backend.text.names import is_text_model
+from fusion_backend.text.padding import calibration_batches
 
 
 def capture(
@@ -26,11 +29,14 @@ def capture(
 ) -> Symbol:
     """Turn a model into a graph, with a snapshot of its weights. The model is left untouched.
 
-    `model` is a module, a function, an ExportedProgram or the path of a .pt2 file.
+    `model` is a module, a function, an ExportedProgram or the path of a .pt2 file. With no example,
+    it may be a model of texts: a hub name, a folder, a SentenceTransformer or a CrossEncoder.
     `example_inputs` is a tuple of arguments; anything else is one argument. Every dimension that
     the model leaves free stays free, unless `dynamic_shapes`, in torch.export's form, names those
     that do. `output_names` keeps those outputs and prunes the rest.
     """
+    if example_inputs is None and not example_kwargs and is_text_model(model):
+        return _capture_text(model, dynamic_shapes, output_names, options)[0]
     from fusion_backend.importers.torch import capture as importer  # the first use of torch
 
     settings = config.resolve(options)
@@ -40,6 +46,18 @@ def capture(
     if output_names is not None:
         graph, interface = keep_outputs(graph, interface, output_names)
     return Symbol(graph, interface)._keeping(options)
+
+
+def _capture_text(
+    model: Any, dynamic_shapes: Any, output_names: Any, options: Mapping[str, Any]
+) -> tuple[Symbol, Mapping[str, Any]]:
+    """With the keyword arguments of its example."""
+    if dynamic_shapes is not None or output_names is not None:
+        raise OptionError("a model of texts takes neither dynamic_shapes nor output_names")
+    from fusion_backend.text import hub
+
+    source = hub.read(model)
+    return source.adopt(capture(source.module, None, source.example, **options)), source.example
 
 
 def from_mxnet(
@@ -98,6 +116,13 @@ def optimize(
     chosen = Precision(precision, exclude, calib_data)
     options["backend"] = backend
     choose_backends(config.resolve(options))  # a wrong name should not wait for the export
+    if example_inputs is None and not example_kwargs and is_text_model(model):
+        symbol, tokens = _capture_text(model, dynamic_shapes, output_names, options)
+        if calib_data is not None:
+            chosen = Precision(
+                precision, exclude, calibration_batches(symbol._interface, calib_data)
+            )
+        return chosen.bind(symbol, options, ((), tokens))
     model, example = with_example(model, example_inputs, example_kwargs)
     symbol = capture(
         model,

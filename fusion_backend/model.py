@@ -182,7 +182,7 @@ class FusedModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         symbol, state = self._snapshot()
-        return FusedModel, (symbol, self._options, state)
+        return type(self), (symbol, self._options, state)
 
     def _snapshot(self) -> tuple["Symbol", list[Array]]:
         """The weights and the state of one moment, which no later call or update changes."""

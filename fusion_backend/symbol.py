@@ -17,6 +17,7 @@ from fusion_backend.subgraph.backends import (
     run_backends,
     warn_of_unknown_patterns,
 )
+from fusion_backend.text.model import TextModel
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,13 +49,14 @@ class Symbol(Definition):
 
     def bind(self, **options: Any) -> FusedModel:
         """Make it callable here. A symbol that has had no backend gets the environment's first."""
+        kind = TextModel if self._interface.text else FusedModel
         if not self._backends or options.get("backend"):
-            return FusedModel(self.get_backend_symbol(**options), options)
+            return kind(self.get_backend_symbol(**options), options)
         settings = config.resolve(options)
         warn_of_unknown_patterns(self._graph, settings)
         graph = roll_back(self._graph, settings)
         rolled_back = self if graph is self._graph else replace(self, _graph=graph)
-        return FusedModel(rolled_back._keeping(options), options)
+        return kind(rolled_back._keeping(options), options)
 
     def report(self) -> Report:
         has_onednn = onednn.load(config.resolve({}).onednn_library) is not None

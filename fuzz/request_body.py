@@ -117,13 +117,9 @@ def places_in(value):
             yield from places_in(value[key])
 
 
-async def over_http(name, kind, body):
-    headers, sent = [], []
-    if kind in (BINARY, RAW):
-        text, _, rest = body.partition(SEPARATOR) if kind == BINARY else (b"", b"", body)
-        body, headers = text + rest, [(b"inference-header-content-length", b"%d" % len(text))]
-    elif kind == DEFLATED:
-        headers = [(b"content-encoding", b"deflate")]
+async def post(path, headers, body):
+    """The status, and the JSON of the answer."""
+    sent = []
 
     async def receive():
         return {"type": "http.request", "body": body}
@@ -131,11 +127,20 @@ async def over_http(name, kind, body):
     async def send(message):
         sent.append(message)
 
-    path = f"/v2/models/{name}/infer"
     await app({"type": "http", "method": "POST", "path": path, "headers": headers}, receive, send)
-    status, reply = sent[0]["status"], b"".join(part["body"] for part in sent[1:])
+    reply = b"".join(part["body"] for part in sent[1:])
     json_length = dict(sent[0]["headers"]).get(b"inference-header-content-length", len(reply))
-    answer = json.loads(reply[: int(json_length)])
+    return sent[0]["status"], json.loads(reply[: int(json_length)])
+
+
+async def over_http(name, kind, body):
+    headers = []
+    if kind in (BINARY, RAW):
+        text, _, rest = body.partition(SEPARATOR) if kind == BINARY else (b"", b"", body)
+        body, headers = text + rest, [(b"inference-header-content-length", b"%d" % len(text))]
+    elif kind == DEFLATED:
+        headers = [(b"content-encoding", b"deflate")]
+    status, answer = await post(f"/v2/models/{name}/infer", headers, body)
     assert status in (200, 400, 413, 504), (status, answer)
     if status != 200:
         assert list(answer) == ["error"], answer

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import fusion_backend as fb
 from fusion_backend.cli import main
 from fusion_backend.serving.model import adapt
-from tests.helpers import LIBRARY
+from fusion_backend.text.names import is_text_model
 from tests.serving.in_process import Routes
 from tests.serving.tools import first_output
+from tests.text.tools import toy
 
 ROOT = Path(__file__).parents[1]
 README, DOCS = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
@@ -51,18 +51,13 @@ class Model(nn.Module):
 
 @pytest.fixture
 def small_hub(monkeypatch):
-    """Whatever a page downloads is a BERT of one narrow layer."""
-    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
-    config = transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes)
+    """Whatever a page downloads is a small model of texts."""
+    real = fb.optimize
 
-    def tokenize(texts, return_tensors):
-        ids = {"input_ids": [[1, 2, 3]] * len(texts)}
-        return transformers.BatchEncoding(ids, tensor_type=return_tensors)
+    def optimize(model, *args, **kwargs):
+        return toy("embed") if is_text_model(model) else real(model, *args, **kwargs)
 
-    monkeypatch.setattr(
-        transformers.AutoModel, "from_pretrained", lambda _: transformers.BertModel(config)
-    )
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: tokenize)
+    monkeypatch.setattr(fb, "optimize", optimize)
 
 
 @pytest.mark.usefixtures("small_hub")
@@ -73,8 +68,6 @@ def test_python_blocks_run(page, monkeypatch, tmp_path):
     names = {"fb": fb, "torch": torch, "model": model, "example_inputs": (x,)}
     for block in blocks(page, "python", "py"):
         exec(compile(block, page, "exec"), names)
-    if "build" in names:
-        fb.optimize(*names["build"](), strict=LIBRARY is not None)
     if "fast" in names:
         with torch.no_grad():  # within the error of int8, which some pages end in
             torch.testing.assert_close(names["fast"](x), model(x), rtol=0, atol=0.05)
@@ -84,7 +77,7 @@ def test_quick_start_answers_its_request(monkeypatch, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    (script,) = (block for block in blocks(README, "sh") if "curl" in block)
+    (script,) = (block for block in blocks(README, "sh") if "/infer" in block)
     optimize, serve, curl = (
         shlex.split(command, comments=True)
         for command in re.split(r"\n(?=\w)", script.strip())[-3:]

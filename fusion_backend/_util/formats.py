@@ -12,6 +12,8 @@ _PICKLE = (
     "model in Python, load them, and optimize it on an example"
 )
 
+OTHER_SUFFIXES = {".bin", ".ckpt", ".onnx", ".params", ".pkl", ".pt", ".pth", ".py", ".safetensors"}
+
 
 def foreign_format(path: str | os.PathLike[str]) -> str | None:
     """What the file is and what to do with it. None for any other file, and for one unread."""

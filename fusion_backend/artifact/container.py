@@ -82,7 +82,7 @@ def write(path: StrPath, metadata: Mapping[str, str], tensors: Mapping[str, Tens
     expect(len(text) <= _MAX_HEADER, f"its graph takes more than {_MAX_HEADER:,} bytes")
     head = len(text).to_bytes(_PREFIX, "little") + text
 
-    with _replacing(path) as file:
+    with replacing(path) as file:
         digest = hashlib.sha256(head)
         file.write(head)
         for name in order:
@@ -94,7 +94,7 @@ def write(path: StrPath, metadata: Mapping[str, str], tensors: Mapping[str, Tens
 
 
 @contextlib.contextmanager
-def _replacing(path: StrPath) -> Iterator[BinaryIO]:
+def replacing(path: StrPath) -> Iterator[BinaryIO]:
     """A reader finds the old file or the whole of the new one, after a power cut too."""
     target = Path(os.path.realpath(path))
     expect(target.is_file() or not target.exists(), "something other than a file has that name")

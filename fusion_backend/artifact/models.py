@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fusion_backend.artifact import container, provenance, unrecorded
+from fusion_backend.artifact import container, provenance, texts, unrecorded
 from fusion_backend.artifact.container import Contents, StrPath, naming
 from fusion_backend.artifact.deltas import decode_lineage
 from fusion_backend.artifact.graphs import GraphReader, encode_graph
@@ -82,9 +82,12 @@ def save(
         }
         if symbol._deviation:
             document["deviation"] = {name: encode(x) for name, x in vars(symbol._deviation).items()}
+        if interface.text:
+            document["text"] = texts.encode_text(interface.text, weights)
         text = json.dumps(document, separators=(",", ":"), allow_nan=False)
         # A file has the oldest version that can express it, so that older releases read it too.
         version = max((OPS[x.op].since for x in every_node(graph) if x.op in OPS), default=1)
+        version = max(version, texts.SINCE) if interface.text else version
         metadata = {"version": str(version), "precision": _precision(graph), "model": text}
         if lineage:
             metadata = {"id": lineage.model, "sequence": str(lineage.sequence), **metadata}
@@ -144,6 +147,9 @@ def _decode(contents: Contents) -> Definition:
     reader = GraphReader(constants)
     graph = reader.read(part(document, "graph", dict))
     interface = decode_interface(part(document, "interface", dict), graph, constants)
+    if "text" in document:
+        spec = texts.decode_text(document["text"], graph, interface, constants)
+        interface = dataclasses.replace(interface, text=spec)
     check_structure(graph, interface.limits.ranges)
     ShapeCheck(graph)(
         {k: typed(n, int, "a size") for k, n in part(document, "sizes", dict).items()}

@@ -8,6 +8,7 @@ from typing import Any
 from fusion_backend.calling.arguments import Arguments
 from fusion_backend.calling.results import Output, Result, output_names, transform
 from fusion_backend.calling.shapes import Limits
+from fusion_backend.calling.text import TextSpec
 from fusion_backend.errors import CaptureError, suggest
 from fusion_backend.graph import Array, Graph
 from fusion_backend.graph.weights import Weights
@@ -44,6 +45,7 @@ class Interface:
     attributes: Attributes = field(default_factory=Attributes)
     names: tuple[str, ...] = ()  # of the outputs, where pruning has moved them in the result
     weights: Weights = field(default_factory=dict)  # what the graph's own do not show is here
+    text: TextSpec | None = None  # of a model that is called on texts too
 
     @property
     def output_names(self) -> dict[str, Output]:

@@ -11,13 +11,19 @@ from fusion_backend.calling.interface import Interface
 from fusion_backend.calling.shapes import Limits
 from fusion_backend.calling.values import as_call, batch_names
 from fusion_backend.cli.reading import read_inputs
+from fusion_backend.cli.texts import read_texts
 from fusion_backend.graph import Array
+from fusion_backend.text.padding import calibration_batches
+from fusion_backend.text.tokens import Tokenizer
 
 _MOST_ROWS = 32
 
 
 def read_batches(interface: Interface, files: Sequence[str]) -> list[Any]:
     """Each file holds all the inputs."""
+    if interface.text:
+        tokenizer = Tokenizer(interface.text)
+        return calibration_batches(interface, [x for f in files for x in read_texts(tokenizer, f)])
     batches = []
     for file in files:
         for tensors in _cut(interface.limits, read_inputs(interface, [file])):

@@ -14,8 +14,11 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A .fused file, a .pt2 file, MXNet's model-symbol.json, or module:function.",
+        help="A .fused or .pt2 file, MXNet's model-symbol.json, module:function or a hub name.",
     ),
+]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the code that a hub model brings.")
 ]
 INPUT_HELP = "A .npz, .npy or JSON file, or - for stdin. NAME=FILE says which input a file is."
 Inputs = Annotated[

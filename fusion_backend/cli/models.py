@@ -1,4 +1,4 @@
-"""What MODEL names on a command line: a saved model, a .pt2 file, MXNet's, or `module:function`."""
+"""What MODEL names on a command line: a file of one of several kinds, a function, or a hub name."""
 
 import contextlib
 import importlib
@@ -19,7 +19,7 @@ from typing import Any
 
 import fusion_backend as fb
 from fusion_backend import config
-from fusion_backend._util.formats import foreign_format
+from fusion_backend._util.formats import OTHER_SUFFIXES, foreign_format
 from fusion_backend.calling.results import Output, describe
 from fusion_backend.calling.tensors import dtype_name, is_torch
 from fusion_backend.cli.mxnet import MXNetModel
@@ -27,10 +27,13 @@ from fusion_backend.cli.output import progress
 from fusion_backend.errors import CaptureError, suggest
 from fusion_backend.graph import Array, dtypes
 from fusion_backend.subgraph.backends import choose_backends
+from fusion_backend.text.names import is_text_model
 
 _FUNCTION = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+)")
-_OTHER_FORMATS = {".bin", ".ckpt", ".onnx", ".params", ".pkl", ".pt", ".pth", ".py", ".safetensors"}
-_SOURCES = "a .pt2 file from torch.export.save, MXNet's model-symbol.json, or module:function"
+_SOURCES = (
+    "a .pt2 file from torch.export.save, MXNet's model-symbol.json, module:function, "
+    "or a text model's owner/name or folder"
+)
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,8 @@ class Source:
 
 
 def is_source(model: str) -> bool:
-    return model.lower().endswith(".pt2") or (
-        _FUNCTION.fullmatch(model) is not None and not os.path.exists(model)
-    )
+    is_function = _FUNCTION.fullmatch(model) is not None and not os.path.exists(model)
+    return model.lower().endswith(".pt2") or is_function or is_text_model(model)
 
 
 def open_model(
@@ -83,7 +85,7 @@ def open_model(
         symbol, source = capture(model, options)
         with progress("Fusing"):
             return symbol.bind(**options), source
-    if Path(model).suffix.lower() in _OTHER_FORMATS:
+    if Path(model).suffix.lower() in OTHER_SUFFIXES:
         raise CaptureError(
             f"cannot use {model!r}: {_advice(model)}expected a .fused file, {_SOURCES}"
         )
@@ -91,7 +93,10 @@ def open_model(
 
 
 def capture(
-    model: str | MXNetModel, options: Mapping[str, Any], outputs: Sequence[str] | None = None
+    model: str | MXNetModel,
+    options: Mapping[str, Any],
+    outputs: Sequence[str] | None = None,
+    trust_remote_code: bool = False,
 ) -> tuple[fb.Symbol, Source]:
     if isinstance(model, str) and not is_source(model):
         raise CaptureError(f"cannot capture {model!r}: {_advice(model)}expected {_SOURCES}")
@@ -102,6 +107,10 @@ def capture(
         return model.read(options, outputs), Source(None, is_exported=True)
     # What a model's code prints must not end up in a script's JSON.
     with contextlib.redirect_stdout(sys.stderr):
+        if is_text_model(model):
+            if outputs:
+                raise CaptureError("a model of texts keeps all its outputs")
+            return _capture_text(model, options, trust_remote_code)
         with progress(f"Reading {model}"):
             source = _exported(model) if model.lower().endswith(".pt2") else _built(model)
         with progress("Capturing"):
@@ -109,6 +118,18 @@ def capture(
                 source.model, source.args, source.kwargs, output_names=outputs, **options
             )
     return symbol, source
+
+
+def _capture_text(
+    name: str, options: Mapping[str, Any], trust_remote_code: bool
+) -> tuple[fb.Symbol, Source]:
+    with progress("Importing sentence-transformers"):
+        from fusion_backend.text import hub
+    with progress(f"Reading {name}"):
+        text = hub.read(name, trust_remote_code)
+    with progress("Capturing"):
+        symbol = text.adopt(fb.capture(text.module, None, text.example, **options))
+    return symbol, Source(text.module, None, text.example)
 
 
 def _advice(path: str) -> str:

@@ -1,11 +1,7 @@
 """An MXNet symbol as a command's MODEL, and the flags that go with it."""
 
-import contextlib
-import multiprocessing
 import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +10,6 @@ import typer
 
 import fusion_backend as fb
 from fusion_backend.cli.output import progress
-from fusion_backend.importers.mxnet.files import model_name
 
 _PANEL = "For MXNet's model-symbol.json"
 _SHAPE = re.compile(
@@ -67,18 +62,6 @@ class MXNetModel:
             return fb.from_mxnet(
                 *files, input_shapes=self.input_shapes, output_names=outputs, **options
             )
-
-    def _save(self, path: Path, options: Mapping[str, Any]) -> None:
-        self.read(options).bind(**options).save(path)
-
-    @contextlib.contextmanager
-    def saved(self, options: Mapping[str, Any]) -> Iterator[Path]:
-        """A temporary .fused file. A child makes it, so that the caller starts no threads."""
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, f"{model_name(self.symbol_file)}.fused")
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-                child.submit(self._save, path, options).result()
-            yield path
 
 
 def weight_files(model: str, params: Path | None) -> list[str]:

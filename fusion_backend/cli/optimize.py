@@ -1,4 +1,4 @@
-"""`fusion-backend optimize`: from a model's code or its .pt2 file to one saved file."""
+"""`fusion-backend optimize`: from a model's code, its .pt2 file or its name to one saved file."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from rich import filesize
 from fusion_backend import artifact
 from fusion_backend.cli import signature
 from fusion_backend.cli.calibration import read_batches
-from fusion_backend.cli.flags import Json, with_options
+from fusion_backend.cli.flags import Json, TrustRemoteCode, with_options
 from fusion_backend.cli.models import capture
 from fusion_backend.cli.mxnet import InputShapes, MXNetModel, Params, weight_files
 from fusion_backend.cli.output import progress, warn
@@ -26,7 +26,8 @@ def optimize(
         typer.Argument(
             metavar="MODEL",
             help="A .pt2 file, MXNet's model-symbol.json, or module:function or file.py:function, "
-            "where the function returns (model, example_inputs).",
+            "where the function returns (model, example_inputs). Or an embedder, a reranker or a "
+            "text classifier, by its name on the Hugging Face hub or its folder.",
         ),
     ],
     output: Annotated[
@@ -40,7 +41,8 @@ def optimize(
         typer.Option(
             "--calib-data",
             metavar="FILE",
-            help="For int8: a .npz, .npy or JSON file with some hundred rows of real inputs.",
+            help="For int8: a .npz, .npy or JSON file with some hundred rows of real inputs, "
+            "or a file of texts.",
         ),
     ] = None,
     exclude: Annotated[
@@ -51,6 +53,7 @@ def optimize(
         list[str] | None,
         typer.Option("--output-name", metavar="NAME", help="Keep this output, and prune the rest."),
     ] = None,
+    trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
     input_shapes: InputShapes = None,
     params: Params = None,
@@ -64,7 +67,7 @@ def optimize(
     except OptionError as error:
         raise typer.BadParameter(str(error)) from None
     mxnet = MXNetModel.of(model, input_shapes, params)
-    symbol, source = capture(mxnet or model, options, output_names or None)
+    symbol, source = capture(mxnet or model, options, output_names or None, trust_remote_code)
     batches = read_batches(symbol._interface, calib_files) if calib_files else None
     with progress("Fusing and calibrating" if batches else "Fusing"):
         fast = Precision(precision, exclude or (), batches).bind(symbol, options, source.call)

@@ -10,11 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from fusion_backend import config
-from fusion_backend.cli.flags import with_options
+from fusion_backend.cli.building import built
+from fusion_backend.cli.flags import TrustRemoteCode, with_options
 from fusion_backend.cli.mxnet import InputShapes, MXNetModel, Params
 from fusion_backend.errors import FusionError
 from fusion_backend.serving.settings import Address, Settings, read_token, share_cores
 from fusion_backend.subgraph.backends import choose_backends
+from fusion_backend.text.names import is_text_model
 
 _EXTRA = {"google", "grpc", "httptools", "orjson", "prometheus_client", "uvicorn", "uvloop"}
 
@@ -27,10 +29,11 @@ _load = partial(typer.Option, rich_help_panel="Load")
 @with_options
 def serve(
     path: Annotated[
-        Path,
+        str,
         typer.Argument(
             metavar="MODEL_OR_FOLDER",
-            help="A .fused file, a folder of them, or MXNet's model-symbol.json.",
+            help="A .fused file, a folder of them, or MXNet's model-symbol.json. Or an embedder, "
+            "a reranker or a text classifier, by its name on the Hugging Face hub or its folder.",
         ),
     ],
     host: Annotated[str, _network(help="0.0.0.0 lets other machines in.")] = Address.host,
@@ -45,6 +48,9 @@ def serve(
     max_batch: Annotated[
         int, _load(min=1, help="Rows that are gathered into one call. 1 turns batching off.")
     ] = Settings.max_batch,
+    max_batch_tokens: Annotated[
+        int, _load(min=1, help="Tokens of texts in one call. Small requests wait for one call.")
+    ] = Settings.max_batch_tokens,
     max_queue: Annotated[
         int, _load(min=1, help="Requests that may wait for one model in one worker.")
     ] = Settings.max_queue,
@@ -64,16 +70,26 @@ def serve(
         list[str] | None,
         _load(metavar="MODEL", help="Batch this model, though its graph does not show it is safe."),
     ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="If it is built here: float32, bfloat16, float16 or int8."
+        ),
+    ] = None,
+    trust_remote_code: TrustRemoteCode = False,
     input_shapes: InputShapes = None,
     params: Params = None,
     *,
     options: dict[str, Any],
 ) -> None:
-    """Serve saved models by the Open Inference Protocol, over HTTP and gRPC."""
+    """Serve models by the Open Inference Protocol, and texts by OpenAI's and TEI's routes too."""
     if (tls_cert is None) != (tls_key is None):
         raise typer.BadParameter("--tls-cert and --tls-key go together")
     if grpc_port == port != 0:
         raise typer.BadParameter("--grpc-port must differ from --port")
+    source = MXNetModel.of(path, input_shapes, params) or (path if is_text_model(path) else None)
+    if not source and precision is not None:
+        raise typer.BadParameter("a saved model has its own precision", param_hint="--precision")
     try:
         from fusion_backend.serving.files import Files
         from fusion_backend.serving.model import load
@@ -93,6 +109,7 @@ def serve(
     logging.getLogger("fusion_backend.serving").setLevel(logging.INFO)
     settings = Settings(
         max_batch=max_batch,
+        max_batch_tokens=max_batch_tokens,
         max_queue=max_queue,
         timeout=timeout,
         max_body_mb=max_body_mb,
@@ -101,12 +118,17 @@ def serve(
         assume_independent_rows=tuple(assume_independent_rows or ()),
         token=read_token(token_file),
     )
-    options = {**options, "threads": share_cores(workers, options.get("threads"))}
-    mxnet = MXNetModel.of(str(path), input_shapes, params)
-    with mxnet.saved(options) if mxnet else contextlib.nullcontext(path) as served:
-        files = Files(served)
-        ports = Ports(Address(host, port, grpc_port, tls_cert, tls_key), workers)
-        Supervisor(files, ports, settings, partial(load, settings=settings, options=options)).run()
+    address = Address(host, port, grpc_port, tls_cert, tls_key)
+    threads = share_cores(workers, options.get("threads"))
+    loader = partial(load, settings=settings, options={**options, "threads": threads})
+    with contextlib.ExitStack() as stack:
+        file = Path(path)
+        if source:
+            Ports(address, 1).close()  # a taken port should not wait for the build
+            file = stack.enter_context(
+                built(source, precision or "float32", trust_remote_code, options)
+            )
+        Supervisor(Files(file), Ports(address, workers), settings, loader).run()
 
 
 def _require(*modules: str) -> None:

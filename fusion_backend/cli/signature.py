@@ -18,7 +18,14 @@ def as_text(fast: FusedModel) -> str:
         for side, specs in sides
         for x in specs
     ]
-    return columns(rows, "<<<<")
+    if not (text := fast._interface.text):
+        return columns(rows, "<<<<")
+    lines = [columns(rows, "<<<<"), f"\nTask: {text.task}, up to {text.max_tokens} tokens"]
+    if prompts := [name for name, prompt in text.prompts.items() if prompt]:
+        lines.append(f"Prompts: {', '.join(prompts)}")
+    if len(text.labels) > 1:
+        lines.append(f"Labels: {', '.join(text.labels)}")
+    return "\n".join(lines)
 
 
 def _bounds(spec: TensorSpec) -> str:

@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from fusion_backend.serving import bodies, metrics
+from fusion_backend.serving import bodies, metrics, text_routes
 from fusion_backend.serving.costs import AS_BYTES, AS_JSON
 from fusion_backend.serving.exchange import SMALL_BYTES, Exchange
 from fusion_backend.serving.refusal import Refusal, as_refusal, quote
 from fusion_backend.serving.service import VERSION, Service
+from fusion_backend.serving.texts import items_of, tokenize
+from fusion_backend.text.tokens import Reading
 
 Receive: TypeAlias = Callable[[], Awaitable[Mapping[str, Any]]]
 Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
@@ -27,6 +29,9 @@ _CLOSE = (b"connection", b"close")
 _JSON_LENGTH = b"inference-header-content-length"
 _ADVICE = {401: (b"www-authenticate", b"Bearer"), 408: _CLOSE}
 _MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/infer|/ready|/config|)/?")
+_TEXT_ROUTE = re.compile(
+    r"(?:/models/([^/]+))?(/v1/embeddings|/v1/models(?:/.+)?|/embed|/rerank|/predict|)/?"
+)
 _CHUNK = 1 << 16  # bytes of a large answer that are handed to the transport at a time
 
 
@@ -57,10 +62,17 @@ class App:
     async def _answer(self, scope: _Scope, receive: Receive, exchange: Exchange) -> _Reply:
         route = _MODEL_ROUTE.fullmatch(scope["path"])
         name, version, action = route.groups("") if route else ("", "", "")
+        path = ""  # of a route for texts, less the model's name
         try:
-            if action != "/infer":
+            if action == "/infer":
+                reply = await self._infer(name, version, scope, receive, exchange)
+            elif text_route := _TEXT_ROUTE.fullmatch(scope["path"]):
+                name, path = text_route[1] or "", text_route[2] or "/"
+                if path.startswith("/v1/models"):
+                    return self._list_models(path.removeprefix("/v1/models").strip("/"), scope)
+                reply = await self._run_texts(name, path, scope, receive, exchange)
+            else:
                 return self._look_up(name, version, action, scope)
-            reply = await self._infer(name, version, scope, receive, exchange)
             exchange.hold(len(reply[2]))
         except asyncio.CancelledError:  # which is how Ray Serve says that the client has left
             exchange.count(499)
@@ -69,7 +81,8 @@ class App:
             refusal = as_refusal(error)
             exchange.count(refusal.status)
             exchange.hold(0)
-            return _refuse(refusal, {"error": str(refusal)})
+            document = text_routes.error(path, refusal) if path else {"error": str(refusal)}
+            return _refuse(refusal, document)
         exchange.count(499 if exchange.has_left() else 200)
         return reply
 
@@ -89,12 +102,32 @@ class App:
         del body
         exchange.shorten(request.timeout)
         factor = AS_BYTES if all(is_binary for _, is_binary in request.outputs) else AS_JSON
+        if tokenizer := batcher.model.tokenizer:
+            request.tensors = await tokenize(
+                tokenizer, items_of(request.tensors), Reading(), exchange
+            )
         results = await batcher.submit(request.tensors, exchange, factor)
         head = {"model_name": name, "model_version": VERSION}
         body, json_length = bodies.write_response(signature, head, request, results)
         if json_length is None:
             return 200, [_JSON], body
         return 200, [_BINARY, (_JSON_LENGTH, b"%d" % json_length)], body
+
+    async def _run_texts(
+        self, name: str, path: str, scope: _Scope, receive: Receive, exchange: Exchange
+    ) -> _Reply:
+        headers, route = dict(scope["headers"]), text_routes.ROUTES[path]
+        _require_method(scope, "POST")
+        self._service.authorize(headers.get(b"authorization", b""))
+        body = await self._read_body(headers, receive, exchange)
+        request = text_routes.find(self._service, route, name, bodies.parse(body), exchange)
+        del body
+        return _json(await route.answer(request))
+
+    def _list_models(self, name: str, scope: _Scope) -> _Reply:
+        _require_method(scope, "GET", "HEAD")
+        self._service.authorize(dict(scope["headers"]).get(b"authorization", b""))
+        return _json(text_routes.list_models(self._service, name))
 
     async def _read_body(
         self, headers: Mapping[bytes, bytes], receive: Receive, exchange: Exchange
@@ -131,7 +164,7 @@ class App:
     def _look_up(self, name: str, version: str, action: str, scope: _Scope) -> _Reply:
         """Every route that runs no model. Probes carry no token, so health needs none."""
         service, path = self._service, scope["path"].rstrip("/")
-        is_health = path in ("/v2/health/live", "/v2/health/ready")
+        is_health = path in ("/v2/health/live", "/v2/health/ready", "/health")
         if not (is_health or name or path in ("/v2", "/metrics")):
             raise Refusal(404, f"there is no route {quote(scope['path'])}. See /v2/models/NAME")
         _require_method(scope, "GET", "HEAD")
@@ -165,7 +198,7 @@ def _require_method(scope: _Scope, *allowed: str) -> None:
 
 
 def _json(document: Any) -> _Reply:
-    return 200, [_JSON], orjson.dumps(document)
+    return 200, [_JSON], orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _readiness(document: dict[str, Any], is_ready: bool) -> _Reply:

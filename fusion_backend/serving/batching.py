@@ -46,7 +46,7 @@ class Batcher:
         self._whole, self._in_pieces = _Batches(self, scheduler), _Pieces(self, scheduler)
 
     def submit(
-        self, tensors: list[Array], exchange: Exchange, answer_factor: int
+        self, tensors: list[Array], exchange: Exchange, answer_factor: int, other_bytes: int = 0
     ) -> "asyncio.Future[Answer]":
         """The model's outputs, or a Refusal. What cannot be answered in time is refused at once."""
         model, limit, form = self.model, self.settings.max_memory, self.form_of(tensors)
@@ -57,7 +57,7 @@ class Batcher:
         is_cut = is_cut and not self.fits(work, peak_bytes)
         if is_cut:
             peak_bytes = self.form_of(model.layout.cut(tensors, 0, 1)).cost.peak_bytes
-        held = form.input_bytes + answer_factor * answer_bytes
+        held = other_bytes + form.input_bytes + answer_factor * answer_bytes
         if peak_bytes > limit or held > limit:
             raise too_much_memory(model.describe(tensors), max(peak_bytes, held), limit)
 

@@ -64,7 +64,7 @@ def read_request(signature: Signature, body: bytes, json_length: bytes | None = 
         if not (end := int(json_length)):
             return _read_raw(signature, body)
 
-    document = _parse(body[:end])
+    document = parse(body[:end])
     if type(document) is not dict or type(entries := document.get("inputs")) is not list:
         raise InputError('the body must be a JSON object with a list of "inputs"')
     tensors = signature.read(_inputs(entries, body, end))
@@ -118,7 +118,7 @@ def _spelled(value: float) -> float | str:
     return value if math.isfinite(value) else json.dumps(value)
 
 
-def _parse(text: bytes) -> Any:
+def parse(text: bytes) -> Any:
     if len(text) > MAX_CONTAINERS and text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
         raise Refusal(
             413, f"the JSON is past the limit of {MAX_CONTAINERS} arrays and objects: send it flat"
@@ -210,9 +210,11 @@ def _read_raw(signature: Signature, body: bytes) -> Request:
     if len(described) != 1 or described[0]["shape"].count(-1) > 1:
         raise InputError("a body with no JSON needs a model of one input, with one free size")
     name, datatype, shape = described[0].values()
+    outputs = [(index, True) for index in range(len(signature.outputs))]
+    if datatype == "BYTES":  # the body is one text
+        return Request(signature.read([(name, datatype, [1], [body])]), outputs)
     unit = abs(math.prod(shape)) * dtypes.numbers(signature.inputs[0].dtype).itemsize
     shape = [len(body) // max(unit, 1) if size == -1 else size for size in shape]
-    outputs = [(index, True) for index in range(len(signature.outputs))]
     return Request(signature.read([(name, datatype, shape, body)]), outputs)
 
 

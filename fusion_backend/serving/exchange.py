@@ -19,12 +19,12 @@ class Budget:
 
 
 class Exchange:
-    __slots__ = ("_budget", "_held", "counters", "deadline", "has_left", "start")
+    __slots__ = ("_held", "budget", "counters", "deadline", "has_left", "start")
 
     def __init__(
         self, budget: Budget, counters: Counters, seconds: float, has_left: Callable[[], bool]
     ) -> None:
-        self._budget, self._held = budget, 0
+        self.budget, self._held = budget, 0
         self.counters = counters  # the server's own, until the request has named a model
         self.start = monotonic()
         self.deadline = self.start + seconds
@@ -41,7 +41,7 @@ class Exchange:
 
     def hold(self, nbytes: int) -> None:
         """Claim so much of the budget, in place of what was claimed before."""
-        budget, more = self._budget, nbytes - self._held
+        budget, more = self.budget, nbytes - self._held
         if more > 0 and nbytes > SMALL_BYTES and budget.used + more > budget.limit:
             raise Refusal(
                 429,

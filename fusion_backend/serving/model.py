@@ -16,6 +16,7 @@ from fusion_backend.graph.bags import Bags, without_bags
 from fusion_backend.graph.rows import why_rows_interact
 from fusion_backend.model import FusedModel
 from fusion_backend.runtime.hosted import size_check
+from fusion_backend.serving import texts
 from fusion_backend.serving.costs import AS_JSON, LEAST_CALL_WORK, Cost, Costs
 from fusion_backend.serving.deltas import Deltas
 from fusion_backend.serving.files import Snapshot
@@ -23,6 +24,8 @@ from fusion_backend.serving.layout import Layout
 from fusion_backend.serving.refusal import log, too_much_memory
 from fusion_backend.serving.settings import Settings
 from fusion_backend.serving.tensors import Signature
+from fusion_backend.text.model import TextModel
+from fusion_backend.text.tokens import Tokenizer
 
 _WARM_SECONDS = 0.5  # after which larger batches are left to their first request
 
@@ -40,8 +43,11 @@ class Model:
     layout: Layout = field(default_factory=Layout)
     call_work: int = LEAST_CALL_WORK  # the budget of one call, in the unit of `Cost.work`
     takes_any_rows: bool = True  # up to `most_rows`, so that a request can be cut anywhere
+    tokenizer: Tokenizer | None = None  # of a model of texts, whose `run` takes `Tokens`
 
     def describe(self, tensors: Sequence[Array]) -> str:
+        if self.tokenizer:
+            return f"a request of {len(tensors[0])} tokens"
         given = zip(self.signature.inputs, tensors, strict=True)
         return "input " + ", ".join(f"{spec.name!r} {list(x.shape)}" for spec, x in given)
 
@@ -59,7 +65,10 @@ def load(snapshot: Snapshot, settings: Settings, options: Mapping[str, Any]) -> 
     name = snapshot.name
     fused = api.load_file(snapshot.path, options, snapshot.copy.fileno())
     summary = artifact.summary(fused.symbol)
-    model = adapt(fused, name in settings.assume_independent_rows, settings.max_memory)
+    if isinstance(fused, TextModel):
+        model = adapt_texts(fused, settings.max_batch_tokens)
+    else:
+        model = adapt(fused, name in settings.assume_independent_rows, settings.max_memory)
     labels = {
         "checksum": summary.checksum,
         "id": fused._symbol._lineage.model,
@@ -122,6 +131,20 @@ def adapt(
         layout=Layout(bags),
         call_work=costs.call_work,
         takes_any_rows=_takes_any_rows(limits, bags),
+    )
+
+
+def adapt_texts(fused: TextModel, max_batch_tokens: int = Settings.max_batch_tokens) -> Model:
+    """Its library runs it on batches of any texts, so its rows are independent."""
+    calls = texts.TextCalls(fused)
+    return Model(
+        calls.run,
+        calls.signature,
+        calls.check,
+        why_unbatched=None,
+        layout=texts.LAYOUT,
+        call_work=max_batch_tokens,
+        tokenizer=calls.tokenizer,
     )
 
 

@@ -19,7 +19,14 @@ from fusion_backend.serving.refusal import log
 from fusion_backend.serving.service import Service
 from fusion_backend.serving.settings import Settings, read_token
 
-_SETTINGS = ("max_batch", "max_queue", "timeout", "max_body_mb", "assume_independent_rows")
+_SETTINGS = (
+    "max_batch",
+    "max_batch_tokens",
+    "max_queue",
+    "timeout",
+    "max_body_mb",
+    "assume_independent_rows",
+)
 _OPTIONS = tuple(setting.name for setting in config.SETTINGS if setting.is_option)
 
 

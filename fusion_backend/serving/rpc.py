@@ -14,6 +14,8 @@ from fusion_backend.serving.messages import CLASSES, DATA_TYPES, SERVICE
 from fusion_backend.serving.refusal import as_refusal, quote
 from fusion_backend.serving.service import VERSION, Service
 from fusion_backend.serving.settings import Address
+from fusion_backend.serving.texts import items_of, tokenize
+from fusion_backend.text.tokens import Reading
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -34,6 +36,7 @@ _CONTENTS = {
     "INT64": "int64_contents",
     "FP32": "fp32_contents",
     "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
 }
 _MAX_PARAMETERS = 1024  # an empty one takes two bytes to send, and far longer to read
 _MAX_RANK = 65  # more than any model takes, so the rest of a shape need not be read
@@ -157,6 +160,8 @@ async def infer(service: Service, request: Any, exchange: Exchange) -> bytes:
     for output in request.outputs:
         _parameters(output)
     exchange.shorten(_parameters(request).get("timeout"))
+    if tokenizer := batcher.model.tokenizer:
+        tensors = await tokenize(tokenizer, items_of(tensors), Reading(), exchange)
     results = await batcher.submit(tensors, exchange, AS_BYTES)
 
     response = CLASSES["InferResponse"](

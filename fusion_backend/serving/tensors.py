@@ -5,7 +5,7 @@ Nothing is allocated from a shape alone. It is first held against the data that 
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,9 +14,11 @@ import numpy as np
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.errors import FusionError, InputError, suggest
 from fusion_backend.graph import Array, dtypes
-from fusion_backend.serving.refusal import quote
+from fusion_backend.serving.refusal import Refusal, quote
 
 MAX_SIZE = 1 << 31  # of a shape, as the product of its sizes other than 0
+MAX_TEXTS = 2048  # in one request, as at OpenAI
+BYTES = "text"  # the dtype of an input that the protocol calls BYTES. It holds UTF-8
 
 # Each dtype's name in the protocol, and the code by which `struct` packs a value of it.
 DATATYPES = {
@@ -114,6 +116,45 @@ class Datatype:
         return True
 
 
+def require_few_texts(count: int) -> None:
+    if count > MAX_TEXTS:
+        raise Refusal(413, f"the request has {count} texts, past the limit of {MAX_TEXTS}")
+
+
+class _Texts:
+    """The datatype BYTES, as an array of strings. In binary, each has its length before it."""
+
+    numpy = np.dtype(object)
+
+    def from_bytes(self, name: str, shape: list[int], data: bytes) -> Array:
+        require_few_texts(count := math.prod(shape))
+        values: list[bytes] = []
+        end = 0
+        while end < len(data) and len(values) < count:
+            start = end + 4
+            end = start + int.from_bytes(data[end:start], "little")
+            values.append(data[start:end])
+        if end != len(data):
+            raise InputError(f"the bytes of input {name!r} are not {count} lengths and texts")
+        return self.from_values(name, shape, values)
+
+    def from_values(self, name: str, shape: list[int], values: list[Any]) -> Array:
+        require_few_texts(count := math.prod(shape))
+        if len(values) != count:
+            raise InputError(
+                f"input {name!r} has {len(values)} values, but its shape {shape} takes {count}"
+            )
+        array = np.empty(count, object)
+        for index, value in enumerate(values):
+            if type(value) not in (str, bytes):
+                raise InputError(f"input {name!r} holds {quote(value)}, which is no text")
+            try:
+                array[index] = value.decode() if type(value) is bytes else value
+            except UnicodeDecodeError as error:
+                raise InputError(f"text {index} of {name!r} is not UTF-8: {error.reason}") from None
+        return array
+
+
 def _flatten(name: str, shape: list[int], values: list[Any]) -> list[Any]:
     level = [values]
     for size in shape:
@@ -128,14 +169,13 @@ class Signature:
 
     def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
         for spec in (*inputs, *outputs):
-            if spec.dtype not in DATATYPES:
+            if spec.dtype not in DATATYPES and spec.dtype != BYTES:
                 raise FusionError(f"{spec.name!r} is {spec.dtype}, which the protocol cannot carry")
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.output_types = [Datatype(spec.dtype).name for spec in outputs]
         self._outputs = {spec.name: index for index, spec in enumerate(outputs)}
         self._inputs = {
-            spec.name: (index, spec, dtypes.numbers(spec.dtype), _datatypes_for(spec))
-            for index, spec in enumerate(inputs)
+            spec.name: (index, spec, *_datatypes_for(spec)) for index, spec in enumerate(inputs)
         }
 
     def read(self, given: Iterable[tuple[Any, Any, Any, Any]]) -> list[Array]:
@@ -181,12 +221,17 @@ class Signature:
 
 def describe(spec: TensorSpec) -> dict[str, Any]:
     shape = [size if isinstance(size, int) else -1 for size in spec.shape]
-    return {"name": spec.name, "datatype": DATATYPES[spec.dtype][0], "shape": shape}
+    datatype = "BYTES" if spec.dtype == BYTES else DATATYPES[spec.dtype][0]
+    return {"name": spec.name, "datatype": datatype, "shape": shape}
 
 
-def _datatypes_for(spec: TensorSpec) -> dict[str, Datatype]:
+def _datatypes_for(spec: TensorSpec) -> tuple[np.dtype[Any], Mapping[str, Datatype | _Texts]]:
+    """The input's own type, and a reader for each datatype that it may come in."""
+    if spec.dtype == BYTES:
+        return _Texts.numpy, {"BYTES": _Texts()}
     names = (spec.dtype, spec.also, "int32" if spec.dtype == "int64" else None)
-    return {DATATYPES[name][0]: Datatype(name) for name in names if name in DATATYPES}
+    readers = {DATATYPES[name][0]: Datatype(name) for name in names if name in DATATYPES}
+    return dtypes.numbers(spec.dtype), readers
 
 
 def _read_shape(spec: TensorSpec, shape: Any) -> list[int]:

@@ -107,7 +107,7 @@ def test_the_file_that_is_named_is_the_one_that_runs(run, name):
     [
         ("absent.pt2", 1, "No such file"),
         ("junk.pt2", 1, "cannot read 'junk.pt2' as a .pt2 file"),
-        ("weights.pth", 1, "expected a .pt2 file from torch.export.save, or module:function"),
+        ("weights.pth", 1, "expected a .pt2 file from torch.export.save"),
         ("absent.py:make", 1, "there is no file 'absent.py'"),
         ("absent_module:make", 1, "No module named 'absent_module'"),
         ("typo.py:make", 1, "importing typo raised SyntaxError"),

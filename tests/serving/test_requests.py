@@ -218,7 +218,7 @@ def test_outputs_are_chosen_by_name_and_the_id_comes_back():
         (GOOD, "/v2/models/other/infer", 404),
         (None, "/v2/models/other/ready", 404),
         (None, "/v2/models/m/infer", 405),
-        (None, "/predict", 404),
+        (None, "/generate", 404),
     ],
 )
 def test_routes(routes, body, path, status):
