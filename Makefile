@@ -10,7 +10,7 @@ BUILT := $(VENV)/.built
 DEV := $(VENV)/.with-dev-serve
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint fuzz sanitize matrix bench mxnet clean
+.PHONY: demo test test-all lint fuzz sanitize matrix bench wheel mxnet clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.with-core $(BUILT)
@@ -59,6 +59,14 @@ mxnet: | $(BIN)/python
 	$(VENV)/mxnet/bin/python -m pip install --quiet --only-binary :all: mxnet==1.9.1 numpy==1.23.5 \
 	  || rm -r $(VENV)/mxnet
 
+# OpenMP stays out of the wheel: a second copy would run threads of its own beside torch's.
+wheel: $(VENV)/.with-wheel
+	rm -rf build/wheel dist
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(BIN):$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
+	$(BIN)/python .ci/server_wheel.py dist/*.whl dist/server
+
 clean:
 	rm -rf build *.egg-info patterns/*.egg-info fusion_backend/native/*.so $(BUILT)
 
@@ -69,6 +77,10 @@ $(BIN)/python:
 # The project and its requirements are installed apart, so that `make -j` does both at once.
 $(BUILT): pyproject.toml setup.py $(NATIVE) | $(BIN)/python
 	$(INSTALL) --no-deps --editable .
+	touch $@
+
+$(VENV)/.with-wheel: | $(BIN)/python
+	$(INSTALL) auditwheel build patchelf wheel
 	touch $@
 
 $(VENV)/.with-%: pyproject.toml constraints.txt | $(BIN)/python

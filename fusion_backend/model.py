@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusion_backend import artifact, config, native
+from fusion_backend import artifact, config, native, onednn
 from fusion_backend._util.locks import LockPerProcess, building, cached_property
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
@@ -316,13 +316,13 @@ class FusedModel:
     def _complain(self) -> None:
         """Of what runs in torch: with an error under `strict`, else only if it is a surprise."""
         torch_ops = self._program.torch_ops
+        if self._context.options.strict and self._context.library is None:
+            raise FusionError(f"strict is on, and {NO_ONEDNN}: {onednn.choose().why}")
         if self._context.options.strict and torch_ops:
             listed = "".join(f"\n  {entry}" for entry in torch_ops)
             raise FusionError(
                 f"strict is on, and {len(torch_ops)} nodes would run in torch:{listed}"
             )
-        if self._context.options.strict and self._context.library is None:
-            raise FusionError(f"strict is on, and {NO_ONEDNN}")
         if any(entry.reason == NO_ONEDNN for entry in torch_ops):
             _warn_of_missing_onednn()
 
@@ -330,5 +330,5 @@ class FusedModel:
 @functools.cache
 def _warn_of_missing_onednn() -> None:
     logging.getLogger("fusion_backend").warning(
-        "%s, so layers run in torch. FUSION_ONEDNN_LIBRARY can name a libdnnl.so.3", NO_ONEDNN
+        "%s, so layers run in torch: %s", NO_ONEDNN, onednn.choose().why
     )

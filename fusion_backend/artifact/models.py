@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fusion_backend import config, onednn
 from fusion_backend.artifact import container, provenance, texts, unrecorded
 from fusion_backend.artifact.container import Contents, StrPath, naming
 from fusion_backend.artifact.deltas import decode_lineage
@@ -132,7 +133,9 @@ def _blaming_the_file() -> Iterator[None]:
     except Inconsistent as error:
         raise ArtifactError(f"its graph is inconsistent: {error}") from None
     except ImportError as error:
-        raise ArtifactError(f"some of its nodes would run in torch here: {error}") from error
+        has_onednn = onednn.load(config.resolve({}).onednn_library)
+        why = "" if has_onednn else f". Layers need oneDNN, and {onednn.choose().why}"
+        raise ArtifactError(f"some of its nodes would run in torch here: {error}{why}") from error
     except Exception as error:
         raise ArtifactError(f"it is inconsistent: {type(error).__name__}: {error}") from error
 

@@ -59,7 +59,7 @@ def show(console: Console, facts: dict[str, Any]) -> None:
             "oneDNN", f"{library['version']}, {library['isa']}\n{_text(library['path'])}"
         )
     else:
-        machine.add_row("oneDNN", "not found: FUSION_ONEDNN_LIBRARY can name a libdnnl.so.3")
+        machine.add_row("oneDNN", "not found")
     machine.add_row("why", facts["onednn_choice"]["why"])
     for reason in facts["onednn_choice"]["passed_over"]:
         machine.add_row("passed over", _text(reason))

@@ -36,13 +36,25 @@ def choose() -> Choice:
             passed_over.append(str(error))
             continue
         if wheel is None or minor > _WHEELS_MINOR:
-            rival = "is newer than the wheel's" if wheel else f"{_WHEEL} is not installed"
+            rival = "is newer than the wheel's" if wheel else f"{_WHEEL}'s is missing"
             return Choice(path, f"it is {owner}, and {rival}", tuple(passed_over))
         if os.path.realpath(path) != os.path.realpath(wheel):
             passed_over.append(f"{path} is no newer than the wheel's")
     if wheel is None:
-        return Choice(None, f"{_WHEEL} is not installed, and no other serves", tuple(passed_over))
+        return Choice(None, _why_absent(), tuple(passed_over))
     return Choice(wheel, f"it is {_WHEEL}'s, and no newer one serves", tuple(passed_over))
+
+
+def _why_absent() -> str:
+    try:
+        version = metadata.version(_WHEEL)
+    except metadata.PackageNotFoundError:
+        return f"{_WHEEL} is not installed, and FUSION_ONEDNN_LIBRARY names no other {_FILE}"
+    return (
+        f"{_WHEEL} is installed without its {_FILE}, which `pip install --target` drops. Run "
+        f"`pip install --prefix FOLDER {_WHEEL}=={version}`, and set "
+        f"FUSION_ONEDNN_LIBRARY=FOLDER/lib/{_FILE}"
+    )
 
 
 def _wheel_library() -> str | None:

@@ -49,7 +49,7 @@ def clone(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(clone):
     """It is built from the sdist, which lies beside it."""
-    run(sys.executable, "-m", "build", cwd=clone)
+    run("make", "wheel", f"PYTHON={sys.executable}", cwd=clone)
     (found,) = clone.glob("dist/*.whl")
     return found
 
@@ -76,9 +76,31 @@ def test_wheel_has_every_file_of_the_packages_but_the_cpp(clone, wheel):
     tracked = run("git", "ls-files", "fusion_backend", "patterns", cwd=clone).stdout.split()
     expected = {x.removeprefix("patterns/") for x in tracked if not x.endswith((".h", ".cpp"))}
     with zipfile.ZipFile(wheel) as archive:
-        shipped = {x for x in archive.namelist() if ".dist-info" not in x and x[-3:] != ".so"}
+        shipped = {x for x in archive.namelist() if ".dist-info" not in x}
+        shipped = {x for x in shipped if not x.endswith((".so", "/"))}
     assert shipped == expected
     assert {"fusion_backend/py.typed", "fusion_patterns/py.typed"} <= shipped
+
+
+def test_wheel_is_manylinux_and_bundles_no_library(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        (extension,) = (name for name in archive.namelist() if ".so" in name)
+        assert b"libgomp.so.1\0" in archive.read(extension)
+    assert "manylinux" in wheel.name
+
+
+def test_under_target_the_lack_of_onednn_is_explained_and_the_advice_works(wheel, folder):
+    (server,) = wheel.parent.glob("server/*.whl")
+    install(folder, server, "--target", "there")
+    (folder / "x.json").write_text(json.dumps({k: x.tolist() for k, x in columns(3).items()}))
+    model = ROOT / "tests/artifact/version-1.fused"
+    command = ["env/bin/python", "-m", "fusion_backend", "run", model, "x.json"]
+    env = environment(PYTHONPATH="there")
+    said = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True).stderr
+    advice = re.search(r"Run `(.*)`, and set (\w+)=(\S+)", said)
+    assert advice, said
+    run(*f"env/bin/{advice[1]}".split(), cwd=folder)
+    run(*command, cwd=folder, PYTHONPATH="there", **{advice[2]: advice[3]})
 
 
 @pytest.mark.parametrize("source", ["sdist", "git"])
@@ -113,12 +135,13 @@ def test_wheel_needs_no_compiler_and_takes_plugins(clone, wheel, folder):
     assert re.search("plugin 'broken' is left out.*a_library_that_is_absent", done.stderr)
 
 
-def test_recipe_serves_with_no_torch_and_writes_nothing_at_home(clone, wheel, folder):
+def test_servers_wheel_serves_with_no_torch_and_writes_nothing_at_home(clone, wheel, folder):
     page = (clone / "docs/install.md").read_text(encoding="utf-8")
-    installing, serving = re.findall("```sh\n(.*?)```", page, re.DOTALL)
-    shutil.copy(wheel, folder)
+    installing, serving = re.findall("```sh\n(.*?)```", page, re.DOTALL)[-1].splitlines()
+    (folder / "dist").symlink_to(wheel.parent)
+    run(sys.executable, "-m", "venv", "env", cwd=folder)
     shutil.copy(clone / "tests/artifact/version-1.fused", folder / "minilm.fused")
-    run("sh", "-ec", installing, cwd=folder)
+    run("sh", "-ec", f"env/bin/{installing}", cwd=folder)
     assert not list(folder.glob("env/lib/*/site-packages/torch*"))
 
     (home := folder / "home").mkdir(mode=0o555)
@@ -129,7 +152,7 @@ def test_recipe_serves_with_no_torch_and_writes_nothing_at_home(clone, wheel, fo
         for (name, x), datatype in zip(columns(3).items(), ["INT64", "FP32"], strict=True)
     ]
     url, body = f"http://127.0.0.1:{port}/v2/models/minilm/infer", json.dumps({"inputs": inputs})
-    command = serving.replace("8000", str(port)).split()
+    command = f"env/bin/{serving}".replace("8000", str(port)).split()
     with subprocess.Popen(command, cwd=folder, env=environment(HOME=home)) as server:
         try:
             score = answer(server, url, body)["outputs"][0]["data"]
