@@ -60,7 +60,9 @@ class FusedModel:
         self._public_symbol: Callable[[], Symbol | None] = weakref.ref(symbol)
         self._interface = interface = symbol._interface
         self._context = context or Context(config.resolve(options), symbol._shape_check())
-        self._program = Program(symbol._graph, self._context, native=symbol._is_native)
+        self._program = Program(
+            symbol._graph, self._context, native=symbol._is_native, allows=interface.limits.allows
+        )
         self._verifier = None
         if self._context.options.verify and symbol._is_native:
             from fusion_backend.checking.verification import Verifier  # which needs torch
@@ -75,7 +77,7 @@ class FusedModel:
         whole = None if self._verifier else self._program.whole
         gives_words = any(spec.dtype == "bfloat16" for spec in self.outputs)  # see `as_numbers`
         is_direct = interface.limits.inputs and not (interface.updates or gives_words)
-        self._run_known = whole.plans.run if whole and is_direct else lambda tensors: None
+        self._run_known = whole.run_known if whole and is_direct else lambda tensors: None
         self._bare_count = interface.arguments.bare_count
         self._read, self._build = interface.arguments.read, interface.result.build
 
@@ -125,8 +127,8 @@ class FusedModel:
         )
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
-        """Do now what the first call with these shapes would. No input or state changes."""
-        self._run(self._read(args, kwargs))
+        """Prepare for calls of these sizes and all smaller ones. No input or state changes."""
+        self._warm(self._read(args, kwargs))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each step of this call, as the median of several. No input or state changes."""
@@ -256,7 +258,10 @@ class FusedModel:
             return self._run_and_update(tensors)
 
     def _after_fault(self, error: Exception, tensors: Sequence[Any]) -> list[Any]:
-        """Of a known plan, whose model changes nothing and so can start over."""
+        """Report a bad id, or rerun in float32 an int8 call that met a NaN.
+
+        The model has no state, so a rerun is safe.
+        """
         if isinstance(error, native.IdError):
             raise explain(error) from None
         return self._run(tensors, emulate=True)
@@ -273,16 +278,28 @@ class FusedModel:
                 raise MemoryError(str(error)) from error
             raise InputError(f"torch refused these inputs: {error}") from error
 
+    def _warm(self, tensors: Sequence[Any]) -> None:
+        sizes: dict[str, int] = {}
+        self._run(tensors, found=sizes)
+        self._program.warm(sizes)
+
     def _run(
-        self, tensors: Sequence[Any], timings: list[TimedStep] | None = None, emulate: bool = False
+        self,
+        tensors: Sequence[Any],
+        timings: list[TimedStep] | None = None,
+        emulate: bool = False,
+        found: dict[str, int] | None = None,
     ) -> list[Any]:
+        """The call's free sizes are put in `found`."""
         limits = self._interface.limits
         tensors = [plain(spec.name, x) for spec, x in zip(limits.inputs, tensors, strict=True)]
         as_torch = not tensors or any(map(is_torch, tensors))
-        checked = limits.check(tensors)
+        checked, sizes = limits.check(tensors), {} if found is None else found
 
         def run() -> list[Any]:
-            values, sizes = [*tensors, *self._state], dict(checked)
+            values = [*tensors, *self._state]
+            sizes.clear()
+            sizes.update(checked)
             if timings is not None:
                 timings.clear()
             elif self._verifier:

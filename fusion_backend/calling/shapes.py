@@ -86,7 +86,7 @@ class Limits:
         return sizes
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
-        within = all(size in self.ranges[name] for name, size in sizes.items())
+        within = all(size in self.ranges.get(name, [size]) for name, size in sizes.items())
         return within and all(_holds(condition, sizes) for condition in self.conditions)
 
     def allowed(self, name: str) -> Range:

@@ -83,7 +83,7 @@ def warm_sample(
 def _tried(fast: FusedModel, tensors: Sequence[Array], origin: str) -> Sample:
     args, kwargs = as_call(fast._interface.arguments, tensors)
     with fast._blaming_inputs():
-        fast.warmup(*args, **kwargs)
+        fast._run(fast._read(args, kwargs))
     named = {spec.name: tensor for spec, tensor in zip(fast.inputs, tensors, strict=True)}
     return Sample(named, origin, args, kwargs)
 

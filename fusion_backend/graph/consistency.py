@@ -5,7 +5,6 @@ Sizes are arbitrary arithmetic, so shapes are checked again on numbers, whenever
 """
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from numbers import Real
 from typing import Any
@@ -19,7 +18,6 @@ from fusion_backend.ops import ALL_OPS, OPS, Op, dims, dtypes
 from fusion_backend.ops.entry import DTYPES, WHOLE, alike, check
 
 _MAX_ELEMENTS = 1 << 48
-_FROM_DATA = re.compile(r"u\d+")
 _NO_TENSORS = (dtypes.TUPLE, dtypes.SCALAR)
 
 
@@ -35,8 +33,10 @@ def check_structure(graph: Graph, free: Collection[str], ops: Mapping[str, Op] =
     known = set(free)
     for node in every_node(graph):
         names = dims.names_in([node.shape, node.attrs])
-        if "." in node.op or node.op == "getitem" or node._fusion:
-            known.update(filter(_FROM_DATA.fullmatch, names))
+        if node.op == "nonzero" and not any(map(dims.is_from_data, node.shape[:1])):
+            raise Inconsistent(f"node {node.name!r} (nonzero): its count needs a name of its own")
+        if "." in node.op or node.op in ("getitem", "nonzero") or node._fusion:
+            known.update(name for name in names if dims.is_from_data(dims.Dim(name)))
         unknown = sorted(names - known)
         if why := f"nothing gives the size {unknown[0]}" if unknown else _fault(node, ops):
             raise Inconsistent(f"node {node.name!r} ({node.op}): {why}")

@@ -7,7 +7,7 @@ that leaves its slot, so no mistake in a lowering can become an access out of bo
 Operands may have any strides that are not negative (0 broadcasts), and any of their sizes may be 0.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -51,6 +51,15 @@ def thread_limit() -> int:
 
 def team_limit() -> int:
     """The most threads that OpenMP promises this thread now, if its teams are not dynamic."""
+
+def pinned_cpus() -> list[int]:
+    """The CPUs of OpenMP's places. There are none unless the environment pins its threads."""
+
+def confine(cpus: Sequence[int], /) -> None:
+    """Run calls on these in place of the pinned CPUs. The process must have one thread."""
+
+def openmp_stalls() -> bool:
+    """Whether OpenMP's threads have lately kept a call waiting."""
 
 def require_headroom() -> None:
     """Raise MemoryError unless there is address space for oneDNN to generate kernels in."""
@@ -112,6 +121,12 @@ class Formula:
 
 def elementwise(formula: Formula, inputs: Sequence[Operand], out: Operand, threads: int) -> Step:
     """All operands have the shape of `out`, which may be the same window as an input."""
+
+def arange(start: int, step: int, out: Operand) -> Step:
+    """int64."""
+
+def nonzero(mask: Operand, out: Operand) -> Step:
+    """A row of `out` [count, rank] for each element that holds. Another count raises."""
 
 def copy(pairs: Sequence[tuple[Operand, Operand]], threads: int) -> Step:
     """Copy each source to its destination, of the same shape and any one dtype."""
@@ -391,6 +406,18 @@ def primitive(
     The scratchpad is (its descriptor, its bytes).
     """
 
+def deferred(
+    make: Callable[[list[Operand], int], Sequence[Step]], operands: Sequence[Operand], threads: int
+) -> Step:
+    """The steps that `make` gives for `operands`, as one. It is called again for each new size,
+    with plain numbers, and gives no step where it has none for that size.
+    """
+
+def place(
+    sizes: Mapping[int, int], steps: Sequence[Sequence[int]], guard: int
+) -> dict[int, tuple[int, int]]:
+    """An offset and a size in the arena for each slot of `sizes` that a step touches."""
+
 class Arenas:
     """Scratch memory that plans share: one arena for each call that runs at the same time."""
 
@@ -404,6 +431,9 @@ class Plan:
     """An immutable list of steps. Many threads may run it at once, with the GIL released."""
 
     notes: Any  # the maker's own; the executor never reads it
+    sizes: tuple[int, ...]  # those that an OpenPlan made it for
+    arena_bytes: int
+    own_bytes: int  # about what it holds alone
 
     def __init__(
         self,
@@ -424,13 +454,56 @@ class Plan:
     def profile(self, tensors: Sequence[Any], as_torch: bool) -> tuple[list[Any], list[float]]:
         """Like `run`, with the seconds that each step took."""
 
+class Size:
+    """Value `number` of a SizeProgram. It may stand for an integer in a step or an OpenPlan."""
+
+    number: int
+    traced: int
+
+    def __init__(self, number: int, traced: int) -> None: ...
+
+class SizeProgram:
+    """Integer arithmetic in SSA form, whose first values are the free sizes."""
+
+    def __init__(self, inputs: int) -> None: ...
+    def append(self, op: str, a: int, b: int) -> int:
+        """Add a value, and give its number. "constant" is `a` itself. The others read two values:
+        add sub mul floordiv mod min max less equal, and "guard", which fails unless they are equal.
+        """
+    def evaluate(self, sizes: Sequence[int]) -> tuple[int, ...] | None: ...
+
+class OpenPlan:
+    """What makes a Plan for any sizes that pass the guards of a SizeProgram."""
+
+    def __init__(
+        self,
+        sizes: SizeProgram,
+        once: Sequence[Step],
+        steps: Sequence[Step],
+        inputs: Sequence[tuple[int, str, tuple[int, ...]]],
+        outputs: Sequence[tuple[int, str, tuple[int, ...]]],
+        constants: Mapping[int, np.ndarray[Any, Any]],
+        temporaries: Mapping[int, int],
+        held: Mapping[int, int],
+        arenas: Arenas,
+        guard_bytes: int,
+        openmp_threads: int,
+        /,
+    ) -> None:
+        """`temporaries` and `held` give bytes. The steps of `once` run as a Plan is made, and
+        write the slots that it holds. With `openmp_threads` above 1, our steps use OpenMP too.
+        """
+    def at(self, sizes: Sequence[int]) -> Plan | None: ...
+
 class PlanCache:
     """The plans that were used last, by their inputs' dtypes and shapes and a key of integers."""
 
     def __init__(self, max_plans: int, max_bytes: int) -> None: ...
     def __len__(self) -> int: ...
-    def add(self, plan: Plan, key: tuple[int, ...], nbytes: int) -> None:
+    def add(self, plan: Plan, key: tuple[int, ...], nbytes: int, team: int | None = None) -> None:
         """`nbytes` is what the plan holds alone. The newest plan always stays."""
+    def team(self) -> int:
+        """The threads that a plan may use now. Plans that were added for others are not found."""
     def find(self, tensors: Sequence[Any], key: tuple[int, ...]) -> Plan | None: ...
     def run(
         self, tensors: Sequence[Any], key: tuple[int, ...] = (), as_torch: bool | None = None
@@ -443,3 +516,12 @@ class PlanCache:
     @property
     def last(self) -> Plan | None:
         """The plan that was added or found last."""
+
+class Chain:
+    """Runs segments one after another, each at the counts that those before it found."""
+
+    def __init__(
+        self, stages: Sequence[tuple[PlanCache, Callable[..., Plan | None], Sequence[int]]]
+    ) -> None: ...
+    def run(self, tensors: Sequence[Any]) -> list[Any] | None:
+        """None where `PlanCache.run` gives that, for the first stage, or a later has no plan."""

@@ -1,5 +1,6 @@
 """Primitive descriptors and primitives."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import byref, c_char_p
@@ -90,6 +91,7 @@ class Primitive:
         self._engine = engine
         self.handle = handle
         self.implementation = implementation
+        self.layout = functools.cache(implementation.layout)  # kept alive for the steps that run it
 
     def execute(self, arrays: Mapping[int, np.ndarray[Any, Any]]) -> None:
         """Run once, from Python. Each array is a contiguous buffer in its argument's layout."""

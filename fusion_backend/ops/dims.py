@@ -9,6 +9,7 @@ import ast
 import functools
 import math
 import operator
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -340,6 +341,11 @@ def evaluate(value: Any, sizes: Mapping[str, Any]) -> Any:
     if isinstance(value, dict):
         return {key: evaluate(item, sizes) for key, item in value.items()}
     return value
+
+
+def is_from_data(size: Any) -> bool:
+    """Whether it names a size that a call finds as it runs, such as the count of a mask."""
+    return isinstance(size, Dim) and re.fullmatch(r"u\d+", size.text) is not None
 
 
 def dims_in(value: Any) -> Iterator[Dim]:

@@ -119,6 +119,22 @@ define(
 )
 
 
+def _nonzero(claimed: AnyShape, mask: AnyShape) -> AnyShape:
+    check_fit(mask and len(claimed) == 2, mask)
+    return claimed[0], len(mask)
+
+
+define(
+    "nonzero",
+    "input:bool",
+    shape=_nonzero,
+    axis=no_axis,
+    results="int64",
+    meaning="A row of indices for each element that is true. Their count is a size of its own.",
+    since=2,
+)
+
+
 def _embedding(claimed: AnyShape, table: AnyShape, ids: AnyShape) -> AnyShape:
     check_fit(len(table) == 2, table, ids)
     return (*ids, table[1])

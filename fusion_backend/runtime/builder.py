@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from fusion_backend import native
-from fusion_backend.graph import Array, Node, dims, dtypes
+from fusion_backend.graph import Array, Dim, Node, dims, dtypes
 from fusion_backend.report import Kernel
 from fusion_backend.runtime import memory
 from fusion_backend.runtime.context import Context
-from fusion_backend.runtime.notes import PlanNotes
+from fusion_backend.runtime.notes import IdWords, PlanNotes
 from fusion_backend.runtime.schedule import Schedule
+from fusion_backend.runtime.sizes import Trace, if_at_least, traced
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import Reshaped, ShapeError, View, dense_strides
 
@@ -25,15 +26,17 @@ _WORTH_A_FORK = 16_384  # elements of memory-bound work; less is done before oth
 class _Emitted:
     step: native.Step
     kernel: Kernel
-    id_errors: Sequence[tuple[str, str]]
+    id_errors: Sequence[IdWords]
 
 
 class PlanBuilder:
     """A lowering reads its inputs with `view`, emits steps, and `bind`s its outputs."""
 
-    def __init__(self, context: Context, schedule: Schedule, sizes: Mapping[str, int]) -> None:
+    def __init__(self, context: Context, schedule: Schedule, trace: Trace, team: int) -> None:
         self.context, self.schedule = context, schedule
-        self._sizes = sizes
+        self.max_threads = min(context.threads, team)
+        self._trace = trace
+        self._sizes: dict[Dim, int] = {}
         self._values: dict[Node, View | Reshaped] = {}
         self._join_buffers: dict[Node, View] = {}  # concats whose buffer a producer has asked for
         self._windows: dict[Node, dict[Node, View]] = {}  # and where each of their inputs goes
@@ -51,13 +54,19 @@ class PlanBuilder:
     # What a lowering reads.
 
     def shape(self, node: Node) -> tuple[int, ...]:
-        shape = tuple([n if isinstance(n, int) else n.evaluate(self._sizes) for n in node.shape])
-        if shape and min(shape) < 0:
-            raise ShapeError(f"its result would have the shape {list(shape)}")
-        return shape
+        """Its free sizes are open: see `runtime/sizes.py`."""
+        return tuple([self._size(n, node) if isinstance(n, Dim) else n for n in node.shape])
+
+    def _size(self, dim: Dim, node: Node) -> int:
+        if dim not in self._sizes:
+            if (size := dim.evaluate(self._trace.sizes)) < 0:
+                shape = dims.evaluate(node.shape, self._trace.sizes)
+                raise ShapeError(f"its result would have the shape {list(shape)}")
+            self._sizes[dim] = size
+        return self._sizes[dim]
 
     def attrs(self, node: Node) -> dict[str, Any]:
-        attrs: dict[str, Any] = dims.evaluate(node.attrs, self._sizes)
+        attrs: dict[str, Any] = dims.evaluate(node.attrs, self._trace.sizes)
         return attrs
 
     def view(self, node: Node) -> View:
@@ -81,7 +90,7 @@ class PlanBuilder:
 
         Never a count in between: GNU OpenMP ends the threads that a team leaves out.
         """
-        return self.context.threads if elements >= _WORTH_A_FORK else 1
+        return if_at_least(elements, _WORTH_A_FORK, self.max_threads, 1)
 
     def can_overwrite(self, node: Node) -> bool:
         """Whether `node` is a dense temporary that the unit reads in no other way, and last."""
@@ -157,9 +166,7 @@ class PlanBuilder:
 
     # Steps.
 
-    def emit(
-        self, step: native.Step, detail: str = "", id_errors: Sequence[tuple[str, str]] = ()
-    ) -> None:
+    def emit(self, step: native.Step, detail: str = "", id_errors: Sequence[IdWords] = ()) -> None:
         """Add a step. `id_errors` has, for each operand of ids, the words around a bad one."""
         if (unit := self._unit) is None:
             self._each_call.append(_Emitted(step, Kernel("call", "", step.kernel, detail), ()))
@@ -216,10 +223,12 @@ class PlanBuilder:
         for slot in sizes.keys() & {
             x for entry in emitted for x in (*entry.step.reads, *entry.step.writes)
         }:
-            trial._constants[slot] = native.allocate(sizes[slot])
+            trial._constants[slot] = native.allocate(traced(sizes[slot]))
             trial._constants[slot].fill(0)
-        trial._temporaries = {}
-        return trial._plan(emitted, [], [], native.Arenas())
+        trial._temporaries, trial._inputs, trial._once = {}, [], []
+        plan = trial._open_plan([], {}, native.Arenas(), False).at(self._trace.traced)
+        assert plan is not None
+        return plan
 
     # The driver's side.
 
@@ -240,20 +249,22 @@ class PlanBuilder:
         assert self._unit is not None
         return self._unit
 
-    def finish(self) -> tuple[native.Plan, int]:
-        """The plan, and the bytes that it holds alone."""
+    def finish(self, on_openmp: bool) -> tuple[native.OpenPlan, PlanNotes]:
         self._unit = None
         fixed = {slot for emitted in self._once for slot in emitted.step.writes}
         # An empty value is read though nothing wrote it.
         taken = fixed | {slot for emitted in self._once for slot in emitted.step.reads}
         outputs = [self._claim_output(node, taken) for node in self.schedule.outputs]
         kept = fixed & {slot for emitted in self._each_call for slot in emitted.step.reads}
-        held = {slot: native.allocate(self._temporaries.pop(slot)) for slot in kept}
-        self._constants.update(held)
-        if self._once:
-            self._plan(self._once, [], [], native.Arenas()).run([], False)
-        plan = self._plan(self._each_call, self._inputs, outputs, self.context.arenas)
-        return plan, sum(array.nbytes for array in held.values())
+        held = {slot: self._temporaries.pop(slot) for slot in kept}
+        notes = PlanNotes(
+            [entry.kernel for entry in self._each_call],
+            [entry.id_errors for entry in self._each_call],
+            self._input_names,
+            tuple(dtype for _, dtype, _ in self._inputs),
+            self._trace,
+        )
+        return self._open_plan(outputs, held, self.context.arenas, on_openmp), notes
 
     def _claim_output(self, node: Node, taken: set[int]) -> tuple[int, str, tuple[int, ...]]:
         """A temporary that holds just this value becomes the output. Anything else is copied."""
@@ -265,22 +276,24 @@ class PlanBuilder:
         del self._temporaries[view.slot]
         return view.slot, view.dtype, view.shape
 
-    def _plan(
-        self, emitted: Sequence[_Emitted], inputs: Any, outputs: Any, arenas: Any
-    ) -> native.Plan:
-        steps = [entry.step for entry in emitted]
-        touched = [{*step.reads, *step.writes} for step in steps]
-        constants = {
-            slot: self._constants[slot] for slot in self._constants.keys() & set().union(*touched)
-        }
-        places = memory.place(self._temporaries, touched, memory.GUARD_BYTES)
-        plan = native.Plan(steps, inputs, outputs, constants, places, arenas, memory.GUARD_BYTES)
-        plan.notes = PlanNotes(
-            [entry.kernel for entry in emitted],
-            [entry.id_errors for entry in emitted],
-            self._input_names,
+    def _open_plan(
+        self, outputs: Any, held: Mapping[int, int], arenas: native.Arenas, on_openmp: bool
+    ) -> native.OpenPlan:
+        once, steps = ([entry.step for entry in part] for part in (self._once, self._each_call))
+        touched = {slot for step in (*once, *steps) for slot in (*step.reads, *step.writes)}
+        return native.OpenPlan(
+            self._trace.program,
+            once,
+            steps,
+            self._inputs,
+            outputs,
+            {slot: self._constants[slot] for slot in self._constants.keys() & touched},
+            self._temporaries,
+            held,
+            arenas,
+            memory.GUARD_BYTES,
+            self.max_threads if on_openmp else 1,
         )
-        return plan
 
 
 def _slot_of(value: View | Reshaped) -> int:

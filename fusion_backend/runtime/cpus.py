@@ -1,5 +1,6 @@
-"""How many threads this process can keep busy."""
+"""The cores that this process has, and how many threads it can keep busy on them."""
 
+import itertools
 import math
 import os
 import sys
@@ -12,8 +13,16 @@ from fusion_backend import native
 def thread_count(requested: int | None = None) -> int:
     # Another thread may be half way through importing torch.
     wanted = requested or getattr(sys.modules.get("torch"), "get_num_threads", native.max_threads)()
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(wanted, allowed or 1, native.thread_limit(), *quotas()))
+    # OpenMP narrows this thread's affinity to one core if the environment tells it to pin threads.
+    allowed = set(native.pinned_cpus()) or os.sched_getaffinity(0)
+    return max(1, min(wanted, len(allowed), native.thread_limit(), *quotas()))
+
+
+def take_share(index: int, count: int) -> None:
+    """Move one of `count` forked workers to cores of its own, where OpenMP would pin all alike."""
+    if count > 1 and (cpus := list(dict.fromkeys(native.pinned_cpus()))):
+        start, stop = (len(cpus) * n // count for n in (index, index + 1))
+        native.confine(cpus[start : max(stop, start + 1)])
 
 
 def quotas(root: Path = Path("/")) -> Iterator[int]:
@@ -27,7 +36,9 @@ def quotas(root: Path = Path("/")) -> Iterator[int]:
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
-        for folder in (mount / controllers / part for part in (group, *group.parents)):
+        # Some systems list "cpuacct,cpu" and mount "cpu,cpuacct".
+        names = dict.fromkeys(map(",".join, itertools.permutations(controllers.split(",")[:4])))
+        for folder in (mount / name / part for name in names for part in (group, *group.parents)):
             limit = _read(folder / "cpu.max") or [
                 *_read(folder / "cpu.cfs_quota_us"),
                 *_read(folder / "cpu.cfs_period_us"),

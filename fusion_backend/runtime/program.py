@@ -1,8 +1,8 @@
 """A graph bound to this machine: native segments, and between them whatever runs from Python."""
 
-import itertools
+import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,14 @@ from fusion_backend.calling.tensors import dtype_name, is_torch, to_array
 from fusion_backend.graph import Graph, Node, dtypes
 from fusion_backend.native import NotFiniteError
 from fusion_backend.report import Kernel, TimedStep, TorchOp
+from fusion_backend.runtime.batches import Batches, TooLarge
 from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
 from fusion_backend.runtime.lowering import why_not_native
 from fusion_backend.runtime.rewrites import prepare
-from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.segment import Segment
-from fusion_backend.runtime.units import Unit, find_units
+from fusion_backend.runtime.stages import NativeProgram, mixed_stages, with_counts
+from fusion_backend.runtime.units import find_units
 
 
 def list_torch_ops(graph: Graph, *, native: bool, has_onednn: bool, safe: bool) -> list[TorchOp]:
@@ -48,27 +49,40 @@ def _has_python_kernel(node: Node) -> bool:
 
 
 class Program:
+    """With `allows`, which says what sizes the model takes, a very large batch runs in pieces."""
+
     def __init__(
-        self, graph: Graph, context: Context, *, native: bool, emulate: bool = False
+        self,
+        graph: Graph,
+        context: Context,
+        *,
+        native: bool,
+        emulate: bool = False,
+        allows: Callable[[Mapping[str, int]], bool] = lambda sizes: False,
     ) -> None:
-        self._source, self._context, self._is_native = graph, context, native
+        self._source, self._context, self._is_native, self._allows = graph, context, native, allows
+        self._batches = Batches(graph, allows)
         safe = context.options.safe_accumulation
-        self._graph = graph = prepare(graph, context, native=native, safe=safe, emulate=emulate)
-        in_torch = _torch_nodes(graph, native, context.library is not None)
+        graph = prepare(graph, context, native=native, safe=safe, emulate=emulate)
+        graph, counts = with_counts(graph) if native else (graph, {})
+        self._graph, whole = graph, Graph(graph.inputs, [*graph.outputs, *counts])
+        in_torch = _torch_nodes(whole, native, context.library is not None)
         self.torch_ops = _listed(in_torch)
 
         hosted: dict[Node, Hosted] = {node: InTorch(node, safe) for node in in_torch}
         for node in graph.nodes:
             if node not in hosted and _has_python_kernel(node):
                 hosted[node] = Part(node) if node.op == "getitem" else PythonKernel(node)
-        units = list(find_units(graph, alone=hosted))
+        units = list(find_units(whole, alone=hosted))
 
-        # The segment that is the whole program, if one is: a call then needs no Python driver.
-        self.whole: Segment | None = None
+        # The whole program, if a call needs no Python driver.
+        self.whole: NativeProgram | None = None
+        self._stages: Sequence[Hosted | Segment]
         if not hosted and all(_is_plain(node) for node in (*graph.inputs, *graph.outputs)):
-            schedule = Schedule(units, graph.inputs, graph.outputs)
-            self.whole = Segment(schedule, context, is_whole_graph=True)
-        self._stages = [self.whole] if self.whole else list(self._into_stages(units, hosted))
+            self.whole = NativeProgram(graph, units, counts, context, self._batches)
+            self._stages = self.whole.segments
+        else:
+            self._stages = [*mixed_stages(whole, units, counts, hosted, context, bool(in_torch))]
         self._last_stage = {x: index for index, s in enumerate(self._stages) for x in s.inputs}
         self._from_segments = {x for s in self._stages if isinstance(s, Segment) for x in s.outputs}
 
@@ -78,27 +92,15 @@ class Program:
 
         Threads that race for it all get one, for the context keeps the weights of each that runs.
         """
-        return Program(self._source, self._context, native=self._is_native, emulate=True)
+        return Program(
+            self._source, self._context, native=self._is_native, emulate=True, allows=self._allows
+        )
 
-    def _into_stages(
-        self, units: Sequence[Unit], hosted: Mapping[Node, Hosted]
-    ) -> Iterator[Hosted | Segment]:
-        graph, context = self._graph, self._context
-        for is_hosted, run in itertools.groupby(units, lambda unit: unit.lead in hosted):
-            members = list(run)
-            if is_hosted:
-                yield from (hosted[unit.lead] for unit in members)
-                continue
-            inside = {node for unit in members for node in unit.nodes}
-            reads = dict.fromkeys(node for unit in members for node in unit.inputs)
-            inputs = [node for node in reads if node not in inside and not node.is_constant]
-            outputs = [
-                node
-                for unit in members
-                for node in unit.outputs
-                if not graph.stays_inside(node, inside)
-            ]
-            yield Segment(Schedule(members, inputs, outputs), context, is_whole_graph=False)
+    def warm(self, sizes: Mapping[str, int]) -> None:
+        """After a call at these sizes, prepare for all smaller ones."""
+        for stage in self._stages:
+            if isinstance(stage, Segment):
+                stage.warm(sizes, self._allows)
 
     def run(
         self,
@@ -114,11 +116,17 @@ class Program:
         given = set(sizes)
         try:
             return as_numbers(self._run(tensors, sizes, as_torch, timings), self._graph.outputs)
+        except TooLarge as call:
+            run = functools.partial(self.run, as_torch=as_torch, timings=timings)
+            pieces = call.pieces
         except NotFiniteError:
-            for name in sizes.keys() - given:
-                del sizes[name]
-            if timings:
-                timings.clear()
+            pieces = 0
+        for name in sizes.keys() - given:
+            del sizes[name]
+        if pieces:
+            return self._batches.run(run, tensors, sizes, pieces)
+        if timings:
+            timings.clear()
         return self.emulation.run(tensors, sizes, as_torch, timings)
 
     def _run(

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusion_backend.runtime.sizes import maximum, minimum
+
 
 class ShapeError(ValueError):
     """The sizes of a call do not fit an op."""
@@ -50,16 +52,21 @@ class View(NamedTuple):
         return self.window([self.shape[axis] for axis in axes], [self.strides[a] for a in axes])
 
     def slice(self, axis: int, start: int, stop: int | None, step: int = 1) -> "View":
-        taken = range(self.shape[axis])[start:stop:step]
-        shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(taken), strides[axis] * (step if len(taken) > 1 else 1)
-        return self.window(shape, strides, taken.start * self.strides[axis] if taken else 0)
+        """As Python slices, with a positive step."""
+        size, shape, strides = self.shape[axis], list(self.shape), list(self.strides)
+        first, last = (
+            size if n is None else maximum(n + size, 0) if n < 0 else minimum(n, size)
+            for n in (start, stop)
+        )
+        shape[axis] = count = maximum(-((first - last) // step), 0)
+        strides[axis] *= step if step > 1 and count > 1 else 1
+        return self.window(shape, strides, first * self.strides[axis] if count else 0)
 
     def select(self, axis: int, index: int) -> "View":
         shape, strides = list(self.shape), list(self.strides)
         size, stride = shape.pop(axis), strides.pop(axis)
         if not -size <= index < size:
-            raise ShapeError(f"index {index} is outside an axis of size {size}")
+            raise ShapeError(f"index {index} is outside an axis of size {size!r}")
         return self.window(shape, strides, index % size * stride)
 
     def unsqueeze(self, axis: int) -> "View":
@@ -120,7 +127,7 @@ class Reshaped(NamedTuple):
             [1, *itertools.accumulate(shape, operator.mul)]
             for shape in (self.shape, self.source.shape)
         )
-        cuts = sorted({*ours, *theirs})
+        cuts = [cut for cut, _ in itertools.groupby(sorted([*ours, *theirs]))]
         if any(after % before for before, after in itertools.pairwise(cuts)):
             return None
         fine = self.source.reshape([after // before for before, after in itertools.pairwise(cuts)])

@@ -1,7 +1,8 @@
 import itertools
 import random
 
-from fusion_backend.runtime.memory import ALIGNMENT, place
+from fusion_backend.native import place
+from fusion_backend.runtime.memory import ALIGNMENT
 
 
 def test_no_two_live_buffers_overlap():
@@ -9,7 +10,7 @@ def test_no_two_live_buffers_overlap():
     for _ in range(200):
         sizes = {slot: generator.choice([0, 1, 64, 100, 4096]) for slot in range(30)}
         steps = [generator.sample(range(max(0, n - 6), n + 3), 3) for n in range(30)]
-        places = place(sizes, steps)
+        places = place(sizes, steps, 0)
         lives = {s: [n for n, step in enumerate(steps) if s in step] for s in places}
         assert places.keys() == sizes.keys() & set(itertools.chain(*steps))
         assert all(offset % ALIGNMENT == 0 for offset, _ in places.values())
@@ -20,5 +21,5 @@ def test_no_two_live_buffers_overlap():
 
 
 def test_a_chain_needs_two_buffers():
-    places = place(dict.fromkeys(range(50), 1024), [(n, n + 1) for n in range(49)])
+    places = place(dict.fromkeys(range(50), 1024), [(n, n + 1) for n in range(49)], 0)
     assert {offset for offset, _ in places.values()} == {0, 1024}

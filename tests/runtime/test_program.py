@@ -78,7 +78,7 @@ def test_the_cache_is_bounded_and_plans_share_their_weights(monkeypatch):
             x = torch.randn(batch, 64)
             torch.testing.assert_close(fast(x), model(x))
         held.append(len(fast._context._cache))
-    assert len(fast._program.whole.plans) == 8
+    assert len(fast._program.whole.segments[0].plans) == 8
     assert held[0] == held[1]
 
 

@@ -17,7 +17,7 @@ from fusion_backend._util.torch_internals import tree_leaves
 from fusion_backend.calling.shapes import Limits, TensorSpec
 from fusion_backend.errors import CaptureError
 from fusion_backend.fallback.interpreter import Input
-from fusion_backend.graph import Array, Dim, Graph, Node, Shape, dims, dtypes, weights
+from fusion_backend.graph import Array, Dim, Graph, Node, Shape, Size, dims, dtypes, weights
 from fusion_backend.graph.build import apply, constant, placeholder
 from fusion_backend.graph.recipes import clipped_rows
 from fusion_backend.graph.weights import Weight
@@ -73,6 +73,7 @@ class _Converter:
         self._values: dict[fx.Node, Any] = {}
         self._origins: dict[Node, dict[str, Any]] = {}
         self._effects: list[Node] = []
+        self._mask_sizes: dict[Size, Size] = {}  # for each count of a mask
         self._asserted: list[Dim] = []
         self._squeezed: list[Dim] = []
 
@@ -177,6 +178,10 @@ class _Converter:
         if str(target) == "aten._assert_scalar.default" and not isinstance(args[0], Node):
             self._asserted += [args[0]] if isinstance(args[0], Dim) else []
             return None
+        if str(target) == "aten._assert_scalar.default":
+            condition: Any = node.args[0]
+            if self._sizes.is_true_of_any_mask(condition.meta["val"], self._mask_sizes):
+                return None
         if target is mutation.RENORM:
             return self._clip_rows(mutation.renormed_table(node), *args[2:])
 
@@ -220,6 +225,8 @@ class _Converter:
         while pending:
             if (node := pending.pop()) not in self._origins:
                 self._origins[node] = stamp
+                if node.op == "nonzero":
+                    self._mask_sizes[node.shape[0]] = dims.product(node.inputs[0].shape)
                 pending += node.inputs
 
 

@@ -25,6 +25,7 @@ from fusion_backend.graph import Node, dtypes
 from fusion_backend.graph.build import reshape
 from fusion_backend.importers.torch import mutation
 from fusion_backend.importers.torch.aten import CONVERTERS, Type
+from fusion_backend.importers.torch.aten.masks import COUNT_A_MASK
 from fusion_backend.importers.torch.patches import STAND_INS
 from fusion_backend.importers.torch.sizes import Sizes
 
@@ -96,7 +97,8 @@ def _require_plain_call(call: Call, types: Sequence[Type], sizes: Sizes) -> None
     require(all(x.dtype != dtypes.SCALAR for x in inputs), "it takes a number that depends on data")
     known = {size for x in inputs for size in x.shape}
     for result in types[:1] if "bag" in name else types:  # a bag's other results are for autograd
-        require(sizes.from_data(result.shape) <= known, "its shape depends on data")
+        is_known = name in COUNT_A_MASK or sizes.from_data(result.shape) <= known
+        require(is_known, "its shape depends on data")
 
     values = tree_leaves([x.meta.get("val") for x in (call.origin, *call.origin.all_input_nodes)])
     layouts = {x.layout for x in values if isinstance(x, torch.Tensor)}

@@ -1,6 +1,6 @@
 """Export's symbolic sizes, and the guards on them, in our own form."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -18,7 +18,7 @@ from fusion_backend._util.torch_internals import (
 from fusion_backend.calling.shapes import Range
 from fusion_backend.calling.tensors import dtype_name
 from fusion_backend.errors import CaptureError
-from fusion_backend.graph import Dim, Shape, dims, dtypes
+from fusion_backend.graph import Dim, Shape, Size, dims, dtypes
 from fusion_backend.importers.torch.aten import Type
 from fusion_backend.importers.torch.guards import is_about_layout
 
@@ -97,6 +97,16 @@ class Sizes:
 
     def from_data(self, shape: Shape) -> set[Dim]:
         return {dim for dim in self._from_data.values() if dim in shape}
+
+    def is_true_of_any_mask(self, condition: Any, limits: Mapping[Size, Size]) -> bool:
+        """Whether it says that a count is at least 0, or at most the size of its mask."""
+        expression = expression_of(condition)
+        if not isinstance(expression, sympy.Ge | sympy.Le):
+            return False
+        if (count := self._from_data.get(expression.lhs)) is None or count not in limits:
+            return False
+        bound = 0 if expression.rel_op == ">=" else limits[count]
+        return isinstance(bound, int) and bool(expression.rhs == bound)
 
     def _dim(self, expression: Any) -> Dim:
         if expression not in self._renamed:

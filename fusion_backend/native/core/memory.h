@@ -57,6 +57,7 @@ class Pool {
   Pool() = default;
   Pool(const Pool&) = delete;
   const std::vector<std::unique_ptr<T>>& all() const { return all_; }
+  const std::vector<T*>& idle() const { return idle_; }
 
  private:
   std::vector<std::unique_ptr<T>> all_;

@@ -1,4 +1,4 @@
-// Work shared among OpenMP's threads.
+// Work shared among threads, in equal parts.
 #pragma once
 
 #include <omp.h>
@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/operand.h"
+#include "core/team.h"
 
 namespace fusion {
 
@@ -24,18 +25,23 @@ constexpr Index part_begin(Index count, Index part, Index parts) {
   return count / parts * part + std::min(part, count % parts);
 }
 
+// Calls body(thread) for each thread. The calls may come one after another, so none may wait.
+template <class Body>
+void on_each_thread(int threads, const Body& body) {
+  run_parts(threads, [](const void* f, int part) { (*static_cast<const Body*>(f))(part); }, &body);
+}
+
 // Calls body(begin, end, thread) on ranges that cover [0, count), one at most for each thread.
-// The body must not throw. The team may be smaller than was asked for.
+// The body must not throw.
 template <class Body>
 void parallel_for(int threads, Index count, const Body& body) {
-  const auto run_part = [&](int thread, int team) __attribute__((noinline)) {
-    const Index begin = part_begin(count, thread, team), end = part_begin(count, thread + 1, team);
-    if (begin < end) body(begin, end, thread);
+  const int parts = count <= 1 ? 1 : threads;
+  const auto run_part = [&](int part) __attribute__((noinline)) {
+    const Index begin = part_begin(count, part, parts), end = part_begin(count, part + 1, parts);
+    if (begin < end) body(begin, end, part);
   };
-  if (threads == 1 || count <= 1) return run_part(0, 1);
-  // All threads join even if some get nothing, as libgomp ends those that a team leaves out.
-#pragma omp parallel num_threads(threads)
-  run_part(omp_get_thread_num(), omp_get_num_threads());
+  if (parts == 1) return run_part(0);
+  on_each_thread(parts, run_part);
 }
 
 }  // namespace fusion

@@ -53,6 +53,8 @@ class Step {
   // Runs without the GIL. It may throw, but not from inside a parallel region.
   virtual void run(const Frame& frame) const = 0;
   virtual std::unique_ptr<StepState> make_state() const { return nullptr; }
+  // The size of the OpenMP team that it starts itself, as oneDNN does.
+  virtual int openmp_threads() const { return 1; }
 
   const std::string& kernel() const { return kernel_; }
   const std::vector<Operand>& read_windows() const { return reads_; }

@@ -1,4 +1,4 @@
-// Tasks shared among OpenMP's threads, for work so long that one slow core would hold up the rest.
+// Tasks shared among threads, for work so long that one slow core would hold up the rest.
 #pragma once
 
 #include "core/parallel.h"
@@ -24,19 +24,15 @@ void for_each_task(int threads, Index count, const Body& body) {
   for (int i = 0; i < range_count; ++i) {
     ranges[i] = {part_begin(count, i, range_count), part_begin(count, i + 1, range_count)};
   }
-#pragma omp parallel num_threads(threads)
-  {
-    const int thread = omp_get_thread_num();
-    const bool all_owned = omp_get_num_threads() >= range_count;
-    const int visits = all_owned ? std::min(range_count, kMaxVisits) : range_count;
-    for (int visit = 0; visit < visits; ++visit) {
+  on_each_thread(threads, [&](int thread) {
+    for (int visit = 0; visit < std::min(range_count, kMaxVisits); ++visit) {
       Range& range = ranges[(thread + visit) % range_count];
       Index task;
       while ((task = __atomic_fetch_add(&range.next, 1, __ATOMIC_RELAXED)) < range.end) {
         run(task, thread);
       }
     }
-  }
+  });
 }
 
 }  // namespace fusion

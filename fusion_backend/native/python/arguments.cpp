@@ -26,8 +26,16 @@ bool read(nb::handle value) {
   return truth;
 }
 
+Index SizeScope::value_of(const Size& size) {
+  has_read_any_ = true;
+  return values_ ? values_->at(size.number) : size.traced;
+}
+
 template <>
 Index read(nb::handle value) {
+  if (!PyLong_CheckExact(value.ptr()) && SizeScope::current && nb::isinstance<Size>(value)) {
+    return SizeScope::current->value_of(*nb::inst_ptr<Size>(value));
+  }
   int overflow = 0;
   const Index result = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
   if (result == -1 && PyErr_Occurred()) nb::raise_python_error();

@@ -17,6 +17,32 @@ namespace nb = nanobind;
 nb::tuple items_of(nb::handle sequence);
 nb::tuple items_of(nb::handle sequence, size_t count);
 
+// A size that a plan leaves open: the number of a value of its SizeProgram.
+struct Size {
+  size_t number;
+  Index traced;  // its value at the sizes that the plan was traced for
+};
+
+// Says what a Size means to this thread where an integer is read: its entry of `values`, or with
+// none its traced value. Outside any scope it is read as Python reads it, which fixes it.
+class SizeScope {
+ public:
+  explicit SizeScope(const Dims* values = nullptr) : values_(values), outer_(current) {
+    current = this;
+  }
+  SizeScope(const SizeScope&) = delete;
+  ~SizeScope() { current = outer_; }
+  Index value_of(const Size& size);
+  bool has_read_any() const { return has_read_any_; }
+
+  static inline thread_local SizeScope* current = nullptr;
+
+ private:
+  const Dims* values_;
+  SizeScope* outer_;
+  bool has_read_any_ = false;
+};
+
 // A specialisation has `static T read(nb::handle)`. This one serves the classes that are bound.
 template <class T>
 struct Reader {
@@ -70,7 +96,9 @@ template <class T>
 struct Reader<std::vector<T>> {
   static std::vector<T> read(nb::handle value) {
     std::vector<T> result;
-    for (nb::handle item : items_of(value)) result.push_back(fusion::read<T>(item));
+    const nb::tuple items = items_of(value);
+    result.reserve(items.size());
+    for (nb::handle item : items) result.push_back(fusion::read<T>(item));
     return result;
   }
 };

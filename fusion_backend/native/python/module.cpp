@@ -35,19 +35,30 @@ void set_max_threads(int count) {
 // A child has none of its parent's workers, and libgomp would wait for them forever. So they are
 // dismissed before the fork, and each process starts new ones when it next needs them.
 void guard_fork() {
-  static const int status =
-      pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+  const auto dismiss = [] {
+    omp_pause_resource_all(omp_pause_soft);
+    dismiss_workers();
+  };
+  static const int status = pthread_atfork(dismiss, nullptr, nullptr);
   if (status != 0) throw std::bad_alloc();
 }
 
-nb::ndarray<nb::numpy, uint8_t> allocate(Index bytes) {
-  auto buffer = std::make_unique<Buffer>(bytes);
-  const nb::capsule owner(buffer.get(),
-                          [](void* held) noexcept { delete static_cast<Buffer*>(held); });
-  return {buffer.release()->data(), {static_cast<size_t>(bytes)}, owner};
+nb::list list_pinned_cpus() {
+  nb::list cpus;
+  for (int cpu : pinned_cpus()) cpus.append(cpu);
+  return cpus;
 }
 
 }  // namespace
+
+nb::object allocate(Index bytes) {
+  auto buffer = std::make_unique<Buffer>(bytes);
+  const nb::capsule owner(buffer.get(),
+                          [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+  using Bytes = nb::ndarray<nb::numpy, uint8_t>;
+  return Bytes(buffer.release()->data(), {static_cast<size_t>(bytes)}, owner).cast();
+}
+
 }  // namespace fusion
 
 NB_MODULE(_core, module) {
@@ -66,11 +77,15 @@ NB_MODULE(_core, module) {
   module.def("set_dynamic_teams", [](bool on) { omp_set_dynamic(on); }, nb::arg("on"));
   module.def("thread_limit", [] { return omp_get_thread_limit(); });
   module.def("team_limit", team_limit);
+  module.def("pinned_cpus", list_pinned_cpus);
+  module.def("confine", [](nb::handle cpus) { confine(read<std::vector<int>>(cpus)); });
+  module.def("openmp_stalls", openmp_stalls);
   module.def("guard_fork", guard_fork);
   module.def("require_headroom", require_headroom);
   module.def("allocate", allocate, nb::arg("nbytes"));
   bind_steps(module);
   bind_primitive(module);
   bind_plan(module);
+  bind_open_plan(module);
   bind_plan_cache(module);
 }

@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "core/team.h"
 #include "kernels/kernels.h"
 
 namespace fusion {
@@ -67,10 +68,21 @@ nb::tuple profile(Plan& plan, nb::handle tensors, bool as_torch) {
   return nb::make_tuple(results, times);
 }
 
-Index bytes_in(const Arenas& arenas) {
-  Index bytes = 0;
-  for (const auto& arena : arenas.all()) bytes += arena->size();
-  return bytes;
+void construct(Plan* self, nb::handle steps, nb::handle inputs, nb::handle outputs,
+               nb::handle constants, nb::handle temporaries, nb::pointer_and_handle<Arenas> arenas,
+               Index guard_bytes) {
+  Plan::Parts parts{{}, read<Plan::Ports>(inputs), read<Plan::Ports>(outputs),
+                    read<Plan::Constants>(constants), read<Places>(temporaries)};
+  for (const SharedStep& shared : read<std::vector<SharedStep>>(steps)) {
+    parts.steps.push_back(shared.step);
+  }
+  new (self) Plan(std::move(parts), arenas.h, guard_bytes);
+}
+
+nb::tuple sizes_of(const Plan& plan) {
+  nb::list sizes;
+  for (Index size : plan.sizes) sizes.append(size);
+  return items_of(sizes);
 }
 
 // Never destroyed, since a daemon thread may still be in a call when the process ends.
@@ -80,25 +92,28 @@ Pool<Inputs>& inputs_pool = *new Pool<Inputs>;
 
 BorrowedInputs::BorrowedInputs() : Loan(inputs_pool) {}
 
-Plan::Plan(nb::handle steps, nb::handle inputs, nb::handle outputs, nb::handle constants,
-           nb::handle temporaries, nb::pointer_and_handle<Arenas> arenas, Index guard_bytes)
-    : guard_bytes_(guard_bytes), arenas_owner_(nb::borrow(arenas.h)), arenas_(arenas.p) {
+Plan::Plan(Parts parts, nb::handle arenas, Index guard_bytes, int openmp_threads)
+    : steps_(std::move(parts.steps)),
+      constants_(std::move(parts.constants)),
+      guard_bytes_(guard_bytes),
+      openmp_threads_(openmp_threads),
+      arenas_owner_(nb::borrow(arenas)),
+      arenas_(nb::inst_ptr<Arenas>(arenas)) {
   require(guard_bytes >= 0 && guard_bytes <= kMaxCount && guard_bytes % kCacheLine == 0,
           "guard bytes come in whole cache lines");
   Rooms rooms;
-  inputs_ = declare_ports(rooms, inputs, false);
-  outputs_ = declare_ports(rooms, outputs, true);
+  inputs_ = declare_ports(rooms, parts.inputs, false);
+  outputs_ = declare_ports(rooms, parts.outputs, true);
   for (const Port& input : inputs_) append_signature(signature_, input.dtype, input.shape);
   for (const Port& output : outputs_) makers_.emplace_back(output.dtype, output.shape);
 
-  for (const auto& [slot, array] : read<std::map<int, nb::object>>(constants)) {
-    const HeldBuffer& buffer = constants_.emplace_back(array, PyBUF_C_CONTIGUOUS);
+  for (const auto& [slot, constant] : constants_) {
+    const HeldBuffer& buffer = *constant;
     declare(rooms, slot,
             {buffer->len, !buffer->readonly, reinterpret_cast<uintptr_t>(buffer.data())});
     fixed_slots_[slot] = buffer.data();
   }
-  const Places places = read<Places>(temporaries);
-  for (const auto& [slot, place] : places) {
+  for (const auto& [slot, place] : parts.places) {
     const auto [offset, bytes] = place;
     require(offset >= guard_bytes && offset <= kMaxCount && bytes >= 0 && bytes <= kMaxCount,
             "a temporary's offset or size is negative or too large");
@@ -108,11 +123,14 @@ Plan::Plan(nb::handle steps, nb::handle inputs, nb::handle outputs, nb::handle c
   }
   scratch_offset_ += 2 * guard_bytes;
   arena_bytes_ = scratch_offset_;
-  for (const SharedStep& shared : read<std::vector<SharedStep>>(steps)) {
-    steps_.push_back(shared.step);
-    check_windows(rooms, steps_.size() - 1);
-    arena_bytes_ = std::max(arena_bytes_, scratch_offset_ + shared.step->scratch_bytes());
-    if (guard_bytes > 0) guarded_.push_back(regions_of(*shared.step, places));
+  constexpr Index kBytesOfWindow = 512;  // as its step and the plan describe it
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    const Step& step = *steps_[i];
+    check_windows(rooms, i);
+    arena_bytes_ = std::max(arena_bytes_, scratch_offset_ + step.scratch_bytes());
+    openmp_threads_ = std::max(openmp_threads_, step.openmp_threads());
+    own_bytes += kBytesOfWindow * (step.read_windows().size() + step.written_windows().size());
+    if (guard_bytes > 0) guarded_.push_back(regions_of(step, parts.places));
   }
   arena_bytes_ += guard_bytes;
 }
@@ -124,9 +142,9 @@ void Plan::declare(Rooms& rooms, int slot, Room room) {
   if (slot >= std::ssize(fixed_slots_)) fixed_slots_.resize(slot + 1);
 }
 
-std::vector<Plan::Port> Plan::declare_ports(Rooms& rooms, nb::handle ports, bool writable) {
+std::vector<Plan::Port> Plan::declare_ports(Rooms& rooms, const Ports& ports, bool writable) {
   std::vector<Port> declared;
-  for (const auto& [slot, dtype, shape] : read<std::vector<std::tuple<int, DType, Dims>>>(ports)) {
+  for (const auto& [slot, dtype, shape] : ports) {
     declared.push_back({slot, dtype, shape, count_of(shape) * size_of(dtype)});
     declare(rooms, slot, {declared.back().bytes, writable, static_cast<uintptr_t>(size_of(dtype))});
   }
@@ -230,10 +248,7 @@ nb::list Plan::run(const Inputs& inputs, bool as_torch, double* seconds) {
     if (bytes > 4 * kMaxCount) throw std::bad_alloc();
   }
   const Arenas::Loan arena(*arenas_);
-  if (!arena->data() || arena->size() < bytes) {
-    *arena = Buffer();  // so that the old and the new are not held at once
-    *arena = Buffer(bytes);
-  }
+  arenas_->fit(*arena, bytes);
 
   nb::list results;
   for (size_t i = 0; i < outputs_.size(); ++i) {
@@ -250,6 +265,8 @@ nb::list Plan::run(const Inputs& inputs, bool as_torch, double* seconds) {
   std::exception_ptr failure;
   PyThreadState* const thread = PyEval_SaveThread();
   try {
+    std::optional<OnOpenMp> team;
+    if (uses_openmp()) team.emplace(openmp_threads_);
     for (const auto& [slot, offset] : temporaries_) slots[slot] = arena->data() + offset;
     place_inputs(inputs, slots, arena->data() + arena_bytes_);
     for (; step < steps_.size(); ++step) {
@@ -297,16 +314,18 @@ void bind_plan(nb::module_& module) {
   if (!not_finite_error) nb::raise_python_error();
   module.attr("NotFiniteError") = not_finite_error;
 
-  nb::class_<Arenas>(module, "Arenas").def(nb::init<>()).def_prop_ro("nbytes", bytes_in);
+  nb::class_<Arenas>(module, "Arenas").def(nb::init<>()).def_prop_ro("nbytes", &Arenas::bytes);
 
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse)},
                                       {Py_tp_clear, reinterpret_cast<void*>(clear)},
                                       {0, nullptr}};
   nb::class_<Plan>(module, "Plan", nb::type_slots(slots), nb::is_weak_referenceable())
-      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, nb::handle,
-                    nb::pointer_and_handle<Arenas>, Index>(),
-           nb::arg("steps"), nb::arg("inputs"), nb::arg("outputs"), nb::arg("constants"),
-           nb::arg("temporaries"), nb::arg("arenas"), nb::arg("guard_bytes") = 0)
+      .def("__init__", construct, nb::arg("steps"), nb::arg("inputs"), nb::arg("outputs"),
+           nb::arg("constants"), nb::arg("temporaries"), nb::arg("arenas"),
+           nb::arg("guard_bytes") = 0)
+      .def_prop_ro("sizes", sizes_of)
+      .def_prop_ro("arena_bytes", &Plan::arena_bytes)
+      .def_ro("own_bytes", &Plan::own_bytes)
       .def_rw("notes", &Plan::notes, nb::for_setter(nb::arg("notes").none()))
       .def(
           "run",

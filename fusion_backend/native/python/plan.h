@@ -1,16 +1,12 @@
 // The executor: a list of steps, and where each of their slots lives.
 #pragma once
 
-#include <deque>
-
+#include "core/arena.h"
 #include "core/guards.h"
-#include "core/memory.h"
 #include "python/bindings.h"
 #include "python/tensors.h"
 
 namespace fusion {
-
-using Arenas = Pool<Buffer>;
 
 // The inputs of a call, in an object that earlier calls have grown to size.
 class BorrowedInputs : public Pool<Inputs>::Loan {
@@ -21,8 +17,18 @@ class BorrowedInputs : public Pool<Inputs>::Loan {
 
 class Plan {
  public:
-  Plan(nb::handle steps, nb::handle inputs, nb::handle outputs, nb::handle constants,
-       nb::handle temporaries, nb::pointer_and_handle<Arenas> arenas, Index guard_bytes);
+  using Ports = std::vector<std::tuple<int, DType, Dims>>;
+  using Constant = std::shared_ptr<const HeldBuffer>;
+  using Constants = std::map<int, Constant>;
+  struct Parts {
+    std::vector<std::shared_ptr<const Step>> steps;
+    Ports inputs, outputs;
+    Constants constants;
+    Places places;
+  };
+
+  // With `openmp_threads` above 1, or a step that needs OpenMP, all steps run on its threads.
+  Plan(Parts parts, nb::handle arenas, Index guard_bytes, int openmp_threads = 1);
   Plan(const Plan&) = delete;
 
   // That of the inputs which it takes.
@@ -32,8 +38,12 @@ class Plan {
   // The caller keeps the plan alive. `seconds` is null, or has room for the time of each step.
   nb::list run(const Inputs& inputs, bool as_torch, double* seconds = nullptr);
   size_t step_count() const { return steps_.size(); }
+  Index arena_bytes() const { return arena_bytes_; }
+  bool uses_openmp() const { return openmp_threads_ > 1; }
 
   nb::object notes = nb::none();
+  Dims sizes;           // the free sizes that an OpenPlan made it for
+  Index own_bytes = 0;  // about what it holds alone
 
  private:
   struct Port {
@@ -54,10 +64,9 @@ class Plan {
     uintptr_t alignment;
   };
   using Rooms = std::map<int, Room>;
-  using Places = std::map<int, std::pair<Index, Index>>;  // each temporary's offset and bytes
 
   void declare(Rooms& rooms, int slot, Room room);
-  std::vector<Port> declare_ports(Rooms& rooms, nb::handle ports, bool writable);
+  std::vector<Port> declare_ports(Rooms& rooms, const Ports& ports, bool writable);
   void check_windows(const Rooms& rooms, size_t step) const;
   std::vector<Region> regions_of(const Step& step, const Places& places) const;
   void run_step(size_t step, std::byte* arena, CallState& call) const;
@@ -68,12 +77,13 @@ class Plan {
   std::vector<std::shared_ptr<const Step>> steps_;
   std::vector<Port> inputs_, outputs_;
   std::vector<OutputMaker> makers_;
-  std::deque<HeldBuffer> constants_;
+  Constants constants_;
   std::vector<std::byte*> fixed_slots_;             // by slot; null but for constants
   std::vector<std::pair<int, Index>> temporaries_;  // slot and offset
   // An arena holds the temporaries, the steps' scratch, then copies of inputs that need one.
   Index scratch_offset_ = 0, arena_bytes_ = 0;
   const Index guard_bytes_;
+  int openmp_threads_;
   std::vector<std::vector<Region>> guarded_;  // by step, if there are guard bytes
   Dims signature_;
   nb::object arenas_owner_;
@@ -81,5 +91,10 @@ class Plan {
   Pool<CallState> calls_;  // after the steps, which its states must not outlive
   bool has_run_ = false;
 };
+
+template <>
+inline Plan::Constant read(nb::handle array) {
+  return std::make_shared<const HeldBuffer>(array, PyBUF_C_CONTIGUOUS);
+}
 
 }  // namespace fusion

@@ -92,6 +92,8 @@ class Primitive : public Step {
     }
   }
 
+  int openmp_threads() const override { return threads_; }
+
   std::unique_ptr<StepState> make_state() const override {
     auto state = std::make_unique<State>(api_);
     check(api_.stream_create(&state->stream, api_.engine, kInOrder));

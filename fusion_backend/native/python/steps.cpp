@@ -1,6 +1,7 @@
 // Formulas, steps, and a factory for each kernel.
 #include <set>
 
+#include "kernels/index_kernels.h"
 #include "kernels/kernels.h"
 #include "kernels/matrix_kernels.h"
 #include "kernels/recurrent.h"
@@ -78,7 +79,9 @@ template <class... Arguments, class... Names>
 void def_step(nb::module_& module, const char* name, Forms<StepPtr(Arguments...)> forms,
               Names... names) {
   const auto make = [forms](Unread<Arguments>... values) {
-    return SharedStep{forms.current()(read<std::decay_t<Arguments>>(values)...)};
+    return remakeable([factory = forms.current(), ... kept = nb::borrow(values)] {
+      return factory(read<std::decay_t<Arguments>>(kept)...);
+    });
   };
   module.def(name, make, argument(names)...);
 }
@@ -130,6 +133,8 @@ void bind_steps(nb::module_& module) {
   });
 
   const nb::arg_v wide = nb::arg("wide") = false;
+  DEF_STEP(arange, "start", "step", "out");
+  DEF_STEP(nonzero, "mask", "out");
   DEF_STEP(copy, "pairs", "threads");
   DEF_STEP(elementwise, "formula", "inputs", "out", "threads");
   DEF_STEP(reduce, "op", "source", "axes", "out", "threads", wide);

@@ -27,7 +27,7 @@ def _take(
     operands = [
         (i.expand(out.shape), source.shape[a], source.strides[a]) for a, i in indices.items()
     ]
-    id_errors = [("index", f"is outside axis {a} of size {source.shape[a]}") for a in indices]
+    id_errors = [("index", f"is outside axis {a} of size ", source.shape[a]) for a in indices]
     step = native.take(start, operands, wrap, out, builder.threads(4 * out.size))
     builder.emit(step, id_errors=id_errors)
     builder.bind(node, out)
@@ -93,3 +93,11 @@ def _grid_sample(builder: PlanBuilder, unit: Unit) -> None:
     threads = builder.threads(4 * out.size)
     builder.emit(native.grid_sample(pixels, grid, *how, out.permute(channels_last), threads))
     builder.bind(node, out)
+
+
+@lowers("nonzero", any_dtype)
+def _nonzero(builder: PlanBuilder, unit: Unit) -> None:
+    """The segment before this one has counted the mask."""
+    out = builder.destination(unit.lead)
+    builder.emit(native.nonzero(builder.dense(builder.view(unit.lead.input("input"))), out))
+    builder.bind(unit.lead, out)

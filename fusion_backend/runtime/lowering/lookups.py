@@ -11,8 +11,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from fusion_backend import native
 from fusion_backend._util.decline import require
 from fusion_backend.graph import Node
@@ -23,6 +21,8 @@ from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.lowering.table import lower_alone, lowers
 from fusion_backend.runtime.lowering.table_rows import RowReader, Rows
+from fusion_backend.runtime.notes import IdWords
+from fusion_backend.runtime.sizes import is_open, traced
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import View
 
@@ -70,7 +70,7 @@ class _Pass:
         self._builder, self._members = builder, members
         self._fields: list[tuple[list[native.Term], Any, View]] = []
         self._dense: list[tuple[View, View]] = []
-        self._id_errors: list[tuple[str, str]] = []
+        self._id_errors: list[IdWords] = []
         self._windows: dict[Node, View] = {}  # where each value was first written
         self._work = 0
         self._quant_params: native.Quantization | None = None
@@ -209,16 +209,21 @@ def _three_axes(
         ):
             yield lambda view: view, flatten
             return
-    axis = int(np.argmin(positions))
+    axis = min(range(len(positions)), key=lambda a: (is_open(positions[a]), traced(positions[a])))
     for index in range(positions[axis]):
         pieces = ([view.select(axis, index) for view in group] for group in (views, by_column))
         for select, inner in _three_axes(*pieces):
             yield lambda view: select(view.select(axis, index)), inner  # noqa: B023
 
 
-def _id_error(table: Node, view: View) -> tuple[str, str]:
+def _id_error(table: Node, view: View) -> IdWords:
     name = table.name.removesuffix(".weight")
-    return "id", f"is outside {f'table {name!r}' if name else 'its table'} ({view.shape[0]} rows)"
+    return (
+        "id",
+        f"is outside {f'table {name!r}' if name else 'its table'} (",
+        view.shape[0],
+        " rows)",
+    )
 
 
 def _check(node: Node) -> None:
@@ -251,8 +256,8 @@ def _ragged_bags(builder: PlanBuilder, unit: Unit) -> None:
         builder.context.options.safe_accumulation,
         _table_scales(builder, node),
     )
-    order = f"is out of order, or not within the {ids.size} ids; the first offset must be 0"
+    order = "is out of order, or not within the ", ids.size, " ids; the first offset must be 0"
     builder.emit(
-        step, node.attrs["mode"], [_id_error(node.input("weight"), table), ("offset", order)]
+        step, node.attrs["mode"], [_id_error(node.input("weight"), table), ("offset", *order)]
     )
     builder.bind(node, out)

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from fusion_backend import native
 from fusion_backend._util.decline import require
 from fusion_backend.graph import Node
 from fusion_backend.graph.build import constant
 from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.lowering.table import any_dtype, lowers
+from fusion_backend.runtime.sizes import is_open
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import Reshaped, View
 
@@ -53,7 +54,16 @@ def _join(builder: PlanBuilder, unit: Unit) -> None:
 
 
 def _filled(builder: PlanBuilder, value: Any, dtype: str, shape: tuple[int, ...]) -> View:
+    if is_open(value) and dtype in ("int64", "float32"):  # which hold any size
+        return convert(builder, _counted(builder, value, 0, 1), dtype).select(0, 0).expand(shape)
+    value = int(value) if is_open(value) else value
     return builder.constant(constant(value, dtype).value, dtype).expand(shape)
+
+
+def _counted(builder: PlanBuilder, start: int, step: int, length: int) -> View:
+    out = builder.allocate("int64", (length,))
+    builder.emit(native.arange(start, step, out))
+    return out
 
 
 def _check_fill(node: Node) -> None:
@@ -73,8 +83,8 @@ def _full(builder: PlanBuilder, unit: Unit) -> None:
 @lowers("arange", any_dtype)
 def _arange(builder: PlanBuilder, unit: Unit) -> None:
     attrs, (length,) = builder.attrs(unit.lead), builder.shape(unit.lead)
-    values = np.arange(length, dtype=np.int64) * int(attrs["step"]) + int(attrs["start"])
-    builder.bind(unit.lead, builder.constant(values))
+    start, step = (x if is_open(x) else int(x) for x in (attrs["start"], attrs["step"]))
+    builder.bind(unit.lead, _counted(builder, start, step, length))
 
 
 @lowers("pad", _check_fill)

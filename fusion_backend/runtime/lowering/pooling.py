@@ -59,7 +59,9 @@ def _pool(builder: PlanBuilder, unit: Unit) -> None:
             if "adaptive" in node.op
             else _sliding_windows(size, count, axis, node.attrs)
         )
-        for axis, (size, count) in enumerate(zip(source.shape[2:], out.shape[2:], strict=True))
+        for axis, (size, count) in enumerate(
+            zip(map(int, source.shape[2:]), map(int, out.shape[2:]), strict=True)
+        )
     ]
     while len(windows) < 3:
         source, out, windows = source.unsqueeze(2), out.unsqueeze(2), [[(0, 1, 1, 1)], *windows]

@@ -8,6 +8,7 @@ from fusion_backend.importers.torch.aten import (  # noqa: F401 (each registers 
     elementwise,
     indexing,
     layers,
+    masks,
     products,
     recurrent,
     reductions,

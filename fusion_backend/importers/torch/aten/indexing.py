@@ -6,6 +6,7 @@ from typing import Any
 from fusion_backend._util.decline import require
 from fusion_backend.graph import Node, Size
 from fusion_backend.graph.build import apply, cast, expand, permute, reshape
+from fusion_backend.importers.torch.aten.masks import under_mask
 from fusion_backend.importers.torch.aten.table import (
     Type,
     axis_of,
@@ -61,7 +62,9 @@ def _decomposed_bag(outs: Sequence[Type], *args: Any) -> list[Node | None]:
 @converts("index.Tensor _unsafe_index.Tensor")
 def _index(out: Type, x: Node, indices: Sequence[Node | None]) -> Node:
     by_axis = {axis: index for axis, index in enumerate(indices) if index is not None}
-    require(all(i.dtype in ("int32", "int64") for i in by_axis.values()), "it indexes by a mask")
+    if not all(index.dtype in ("int32", "int64") for index in by_axis.values()):
+        require(len(by_axis) == 1, "it indexes by a mask and by more")
+        return under_mask(out, x, *by_axis.popitem())
     return out.emit("index", x, *by_axis.values(), axes=tuple(by_axis), wrap=True)
 
 

@@ -1,11 +1,11 @@
 """Convolutions. Images go in and come out with their channels last."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from fusion_backend import onednn
+from fusion_backend.graph import Array
+from fusion_backend.graph.build import derived
 from fusion_backend.onednn import Arg, Implementation, Layout, Window
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
@@ -13,13 +13,18 @@ from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.layers.panels import emit_fully_connected, own_panels
 from fusion_backend.runtime.lowering.layers.primitives import (
     Operation,
+    Request,
     emit_operation,
-    emit_primitive,
     first_fast,
     library_of,
     packed,
+    primitive_step,
 )
+from fusion_backend.runtime.lowering.movement import pad_into
+from fusion_backend.runtime.sizes import is_open
 from fusion_backend.runtime.views import View, dense_strides
+
+_UNITS = (32, 4, 1)  # of the pieces in which an open batch runs
 
 
 def is_pointwise(builder: PlanBuilder, layer: Layer) -> bool:
@@ -42,11 +47,47 @@ def emit_pointwise(builder: PlanBuilder, layer: Layer, threads: int) -> None:
     emit_fully_connected(builder, layer, rows, own_panels(builder, layer.weight), threads)
 
 
+def has_windows(builder: PlanBuilder, layer: Layer) -> bool:
+    is_dense = layer.node.attrs["groups"] == 1 and layer.weight.is_constant
+    return is_dense and len(layer.shape) == 3 and bool(layer.source.size)
+
+
+def has_open_length(builder: PlanBuilder, layer: Layer) -> bool:
+    """A primitive would then need a plan for each length."""
+    return len(layer.shape) == 3 and is_open(layer.source.shape[2])
+
+
+def emit_windows(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+    """Along one axis, as a fully connected layer over a copy of each window."""
+    attrs, image = layer.node.attrs, convert(builder, layer.source, "float32")
+    (before,), (after,), (batch, channels, length) = attrs["before"], attrs["after"], image.shape
+    if before or after:
+        padded = builder.allocate(
+            "float32", (batch, channels, before + length + after), layer.order
+        )
+        pad_into(builder, image, padded, (0, 0, before), builder.constant(np.zeros((), "float32")))
+        image = padded
+    by_text, by_channel, by_position = image.strides
+    windows = image.window(
+        (batch, layer.shape[2], layer.weight_shape[2], channels),
+        (by_text, by_position * attrs["stride"][0], by_position * attrs["dilation"][0], by_channel),
+    )
+    rows = builder.reshape(windows, (layer.rows, layer.depth))
+    shape = (layer.channels, layer.depth)
+    weight = builder.context.cached(
+        (_by_tap, layer.weight), lambda: derived(_by_tap, layer.weight, shape=shape)
+    )
+    emit_fully_connected(builder, layer, rows, own_panels(builder, weight), threads)
+
+
+def _by_tap(weight: Array) -> Array:
+    return weight.swapaxes(1, 2).reshape(len(weight), -1)
+
+
 def has_direct(builder: PlanBuilder, layer: Layer, dtype: str) -> bool:
     if layer.source.dtype != dtype or not layer.weight.is_constant:
         return False
-    found = implementations(builder, layer, builder.context.threads, dtype, "float32", ())
-    return first_fast(found) is not None
+    return first_fast(operation(builder, layer, dtype).sample(builder.max_threads)) is not None
 
 
 def emit_direct(builder: PlanBuilder, layer: Layer, threads: int, dtype: str = "float32") -> None:
@@ -59,8 +100,7 @@ def emit_direct(builder: PlanBuilder, layer: Layer, threads: int, dtype: str = "
             Arg.BIAS: layer.bias(builder),
         }
 
-    found = functools.partial(implementations, builder, layer, threads, dtype)
-    emit_operation(builder, layer, Operation("convolution", dtype, found, operands))
+    emit_operation(builder, layer, operation(builder, layer, dtype), threads, operands)
 
 
 def _image(layer: Layer) -> tuple[tuple[int, ...], Window]:
@@ -73,31 +113,28 @@ def _image(layer: Layer) -> tuple[tuple[int, ...], Window]:
     return shape, Window(*map(tuple, (attrs["stride"], attrs["dilation"], before, after)))
 
 
-def implementations(
-    builder: PlanBuilder,
-    layer: Layer,
-    threads: int,
-    reads: str,
-    writes: str,
-    post_ops: Sequence[onednn.PostOp],
-) -> Iterator[Implementation]:
-    library, (image, window), groups = (
-        library_of(builder),
-        _image(layer),
-        layer.node.attrs["groups"],
-    )
-    outputs, inputs, *taps = layer.weight_shape
-    weights = (groups, outputs // groups, inputs, *taps) if groups > 1 else layer.weight_shape
-    found = library.convolution(
-        library.strided(image, dense_strides(image, layer.order), reads),
-        library.any_layout(weights, reads),
-        library.strided((layer.channels,)) if layer.node.optional_input("bias") else None,
-        library.strided(layer.shape, dense_strides(layer.shape, layer.order), writes),
-        post_ops,
-        window=window,
-        threads=threads,
-    )
-    return filter(_takes_odd_channels, found) if reads != "float32" and inputs % 2 else found
+def operation(builder: PlanBuilder, layer: Layer, dtype: str) -> Operation:
+    """It fixes all sizes but the batch."""
+    library, (image, window), order = library_of(builder), _image(layer), layer.order
+    source_shape, out_shape = [*map(int, image[1:])], [*map(int, layer.shape[1:])]
+    (outputs, inputs, *taps), groups = map(int, layer.weight_shape), layer.node.attrs["groups"]
+    filters = (groups, outputs // groups, inputs, *taps) if groups > 1 else (outputs, inputs, *taps)
+    bias = library.strided((outputs,)) if layer.node.optional_input("bias") else None
+
+    def implementations(request: Request) -> Iterator[Implementation]:
+        source, out = (request.rows, *source_shape), (request.rows, *out_shape)
+        found = library.convolution(
+            library.strided(source, dense_strides(source, order), dtype),
+            request.weights or library.any_layout(filters, dtype),
+            bias,
+            library.strided(out, dense_strides(out, order), request.writes),
+            request.post_ops,
+            window=window,
+            threads=request.threads,
+        )
+        return filter(_takes_odd_channels, found) if dtype != "float32" and inputs % 2 else found
+
+    return Operation("convolution", dtype, layer.shape[0], _UNITS, implementations)
 
 
 def _takes_odd_channels(convolution: Implementation) -> bool:
@@ -115,6 +152,6 @@ def _weights(builder: PlanBuilder, layer: Layer, layout: Layout, threads: int) -
     library = library_of(builder)
     plain = builder.dense(builder.reshape(builder.view(layer.weight), layout.shape))
     out = builder.allocate("float32", (layout.nbytes // 4,))
-    reorder = library.reorder(library.strided(plain.shape), layout, threads)
-    emit_primitive(builder, reorder, {Arg.SRC: plain, Arg.DST: out}, "reorder")
+    reorder = library.reorder(library.strided(plain.shape), layout, int(threads))
+    builder.emit(primitive_step(reorder.create(), {Arg.SRC: plain, Arg.DST: out}), "reorder")
     return out

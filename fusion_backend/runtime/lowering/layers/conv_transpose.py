@@ -62,9 +62,9 @@ def emit(builder: PlanBuilder, layer: Layer, threads: int) -> None:
         raise ShapeError("its input is empty")
     source = builder.dense(source, layer.order)
     geometry = zip(
-        source.shape[2:],
-        layer.shape[2:],
-        builder.shape(node.input("weight"))[2:],
+        map(int, source.shape[2:]),
+        map(int, layer.shape[2:]),
+        map(int, builder.shape(node.input("weight"))[2:]),
         *(node.attrs[name] for name in ("stride", "dilation", "padding")),
         strict=True,
     )
@@ -119,7 +119,8 @@ def _split_axis(
 def _convolve(builder: PlanBuilder, layer: Layer, source: View, axes: Sequence[_Axis]) -> View:
     """The results of these phases, as [batch, block, channel, *phase, *position]."""
     node, phases = layer.node, tuple(axis.phases for axis in axes)
-    (batch, channels, *image), groups = source.shape, node.attrs["groups"]
+    (batch, _, *image), groups = source.shape, node.attrs["groups"]
+    channels = int(source.shape[1])
     counts, sizes = [len(x.firsts) for x in phases], [len(axis.positions) for axis in axes]
     copies, outputs = math.prod(counts), layer.channels * math.prod(counts)
 
@@ -146,7 +147,7 @@ def _convolve(builder: PlanBuilder, layer: Layer, source: View, axes: Sequence[_
         shape=(batch, outputs, *sizes),
         stride=(1,) * len(axes),
         before=tuple((x.phases.taps - 1) * x.phases.dilation - x.positions.start for x in axes),
-        after=tuple(x.positions.stop - size for x, size in zip(axes, image, strict=True)),
+        after=tuple(x.positions.stop - size for x, size in zip(axes, map(int, image), strict=True)),
         dilation=tuple(x.dilation for x in phases),
         groups=outputs if is_depthwise else groups,
     ).replace(name=node.name, module_path=node.module_path)

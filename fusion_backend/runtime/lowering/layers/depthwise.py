@@ -20,7 +20,9 @@ _TAPS_IN_A_PASS = 8  # each takes four blocks of the first-level cache
 def accepts(builder: PlanBuilder, layer: Layer) -> bool:
     if not (layer.weight.shape[1] == 1 and layer.channels == layer.node.attrs["groups"] > 1):
         return False
-    best = next(conv.implementations(builder, layer, 1, "float32", "float32", ()), None)
+    if conv.has_open_length(builder, layer):
+        return True
+    best = next(conv.operation(builder, layer, "float32").sample(1), None)
     return best is None or not best.generates_post_ops
 
 

@@ -18,6 +18,7 @@ from fusion_backend.runtime.lowering.layers import (
 )
 from fusion_backend.runtime.lowering.layers.layer import WORTH_THREADS, Layer
 from fusion_backend.runtime.lowering.table import any_dtype, lowers
+from fusion_backend.runtime.sizes import if_at_least
 from fusion_backend.runtime.units import Unit
 
 # Up to this factor from WORTH_THREADS, the tuner tries the other thread count too.
@@ -64,6 +65,7 @@ KERNELS: dict[str, Sequence[Kernel]] = {
         *_sixteen_bit(conv.emit_direct, conv.has_direct),
         Kernel("own", conv.emit_pointwise, conv.is_pointwise, conv.pointwise_pays),
         Kernel("winograd", winograd.emit, winograd.accepts, winograd.pays),
+        Kernel("windows", conv.emit_windows, conv.has_windows, conv.has_open_length),
         Kernel("taps", depthwise.emit, depthwise.accepts),
         Kernel("direct", conv.emit_direct, needs="onednn"),
     ],
@@ -91,10 +93,10 @@ def _check_layer(node: Node) -> None:
 def _lower(builder: PlanBuilder, unit: Unit) -> None:
     layer = Layer(builder, unit)
     # One thread or all, since libgomp ends the threads that a smaller team leaves out.
-    threads = builder.context.threads if layer.work >= WORTH_THREADS else 1
+    threads = if_at_least(layer.work, WORTH_THREADS, builder.max_threads, 1)
     kernel = _by_the_rules(builder, layer)
-    if builder.context.tuner:
-        kernel, threads = _by_measuring(builder, layer, kernel, threads)
+    if builder.context.tuner and builder.max_threads == builder.context.threads:
+        kernel, threads = _by_measuring(builder, layer, kernel, int(threads))
     kernel.emit(builder, layer, threads)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fusion_backend import native
 from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.sizes import maximum
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import View
 
@@ -46,11 +47,13 @@ class Layer:
     def work(self) -> int:
         """What the layer costs, in multiply-adds of float32."""
         width = (
-            self.channels if self.node.op == "conv" else max(self.channels, native.vector_lanes())
+            self.channels
+            if self.node.op == "conv"
+            else maximum(self.channels, native.vector_lanes())
         )
         if self.weight.dtype == "int8":
-            return max(self.rows, _MEMORY_BOUND_ROWS // 2) * self.depth * width // 2
-        rows = self.rows if self.node.op == "matmul" else max(self.rows, _MEMORY_BOUND_ROWS)
+            return maximum(self.rows, _MEMORY_BOUND_ROWS // 2) * self.depth * width // 2
+        rows = self.rows if self.node.op == "matmul" else maximum(self.rows, _MEMORY_BOUND_ROWS)
         return rows * self.depth * width
 
     def as_matrix(self, view: View) -> View | None:

@@ -1,11 +1,10 @@
 """Fully connected layers: oneDNN's inner product, or our own kernel on the same weights."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from fusion_backend import native, onednn
+from fusion_backend import native
 from fusion_backend.onednn import Arg, Implementation, Layout
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
@@ -17,6 +16,7 @@ from fusion_backend.runtime.lowering.layers.panels import (
 )
 from fusion_backend.runtime.lowering.layers.primitives import (
     Operation,
+    Request,
     emit_operation,
     first_fast,
     library_of,
@@ -34,6 +34,7 @@ _CACHED_BYTES = 512 << 10
 _THIN = 16
 # oneDNN adds up more inputs than this less exactly than eager does.
 _DEEP = 1024
+_UNITS = (1024, 32, 1)  # of the pieces in which open rows run
 
 
 def has_panels(builder: PlanBuilder, layer: Layer) -> bool:
@@ -71,8 +72,7 @@ def has_inner_product(builder: PlanBuilder, layer: Layer, dtype: str = "float32"
         return False
     if not layer.weight.is_constant:
         return dtype == "float32"  # even a slow one, as there is no other kernel for it
-    found = _implementations(builder, layer, builder.context.threads, dtype, "float32", ())
-    return first_fast(found) is not None
+    return first_fast(_operation(builder, layer, dtype).sample(builder.max_threads)) is not None
 
 
 def emit_inner_product(
@@ -86,41 +86,36 @@ def emit_inner_product(
             matrix = builder.dense(builder.view(layer.weight))
         return {Arg.SRC: source, Arg.WEIGHTS: matrix, Arg.BIAS: layer.bias(builder)}
 
-    implementations = functools.partial(_implementations, builder, layer, threads, dtype)
-    operation = Operation("inner_product", dtype, implementations, operands, as_matrix=True)
-    emit_operation(builder, layer, operation)
+    emit_operation(builder, layer, _operation(builder, layer, dtype), threads, operands)
 
 
-def _implementations(
-    builder: PlanBuilder,
-    layer: Layer,
-    threads: int,
-    reads: str,
-    writes: str,
-    post_ops: Sequence[onednn.PostOp],
-) -> Iterator[Implementation]:
-    library = library_of(builder)
-    return library.inner_product(
-        library.strided((layer.rows, layer.depth), dtype=reads),
-        _weights_layout(builder, layer, reads),
-        library.strided((layer.channels,)) if layer.node.optional_input("bias") else None,
-        library.strided((layer.rows, layer.channels), dtype=writes),
-        post_ops,
-        threads=threads,
-    )
+def _operation(builder: PlanBuilder, layer: Layer, dtype: str) -> Operation:
+    library, weights = library_of(builder), _weights_layout(builder, layer, dtype)
+    columns, depth = map(int, layer.weight_shape)
+    bias = library.strided((columns,)) if layer.node.optional_input("bias") else None
+
+    def implementations(request: Request) -> Iterator[Implementation]:
+        source = library.strided((request.rows, depth), dtype=dtype)
+        out = library.strided((request.rows, columns), dtype=request.writes)
+        return library.inner_product(
+            source, weights, bias, out, request.post_ops, threads=request.threads
+        )
+
+    return Operation("inner_product", dtype, layer.rows, _UNITS, implementations, as_matrix=True)
 
 
 def _weights_layout(builder: PlanBuilder, layer: Layer, dtype: str) -> Layout:
     library, (columns, depth) = library_of(builder), layer.weight_shape
     if not layer.weight.is_constant:
         return library.strided((columns, depth))
-    if dtype != "float32":
-        return library.any_layout((columns, depth), dtype)
 
     def typical() -> Layout:
-        source, out = (library.strided((_TYPICAL_ROWS, width)) for width in (depth, columns))
-        weights, threads = library.any_layout((columns, depth)), builder.context.threads
-        found = library.inner_product(source, weights, None, out, threads=threads)
-        return next(found).layout(Arg.WEIGHTS)
+        source = library.strided((_TYPICAL_ROWS, depth), dtype=dtype)
+        weights, out = (
+            library.any_layout((columns, depth), dtype),
+            library.strided((_TYPICAL_ROWS, columns)),
+        )
+        found = library.inner_product(source, weights, None, out, threads=builder.context.threads)
+        return best.layout(Arg.WEIGHTS) if (best := next(found, None)) else weights
 
-    return builder.context.cached(("layout", columns, depth), typical)
+    return builder.context.cached(("layout", columns, depth, dtype), typical)

@@ -1,20 +1,21 @@
 """Batched products of two values that are computed at run time."""
 
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from fusion_backend import native, onednn
+from fusion_backend import native
 from fusion_backend.onednn import Arg, Implementation
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers.epilogue import Epilogue, PostOp
 from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.layers.primitives import (
     Operation,
+    Request,
     emit_operation,
     first_fast,
     library_of,
 )
+from fusion_backend.runtime.sizes import is_open
 from fusion_backend.runtime.views import View, dense_strides
 
 # oneDNN copies both factors into blocks, which pays once every side of a product is this long.
@@ -49,13 +50,16 @@ def _scale(post_op: PostOp) -> float | None:
 
 
 def is_large(builder: PlanBuilder, layer: Layer) -> bool:
-    return all(side >= _LARGE for side in (layer.channels, layer.depth, layer.shape[-2]))
+    sides = (layer.channels, layer.depth, layer.shape[-2])
+    return all(not is_open(side) and side >= _LARGE for side in sides)
 
 
 def has_onednn(builder: PlanBuilder, layer: Layer) -> bool:
-    if min(layer.depth, *layer.shape[-2:]) <= 1:
+    """It would need a plan for each value of an open size, unless that is the first batch axis."""
+    sides = (layer.depth, *layer.shape[-2:])
+    if any(map(is_open, (*sides, *layer.shape[1:]))) or min(sides) <= 1:
         return False
-    return first_fast(_implementations(builder, layer, 1, "float32", ())) is not None
+    return first_fast(_operation(builder, layer).sample(1)) is not None
 
 
 def emit_onednn(builder: PlanBuilder, layer: Layer, threads: int) -> None:
@@ -63,20 +67,29 @@ def emit_onednn(builder: PlanBuilder, layer: Layer, threads: int) -> None:
         a, b = (builder.dense(x, _order_for_onednn(x)) for x in _factors(builder, layer))
         return {Arg.SRC: a, Arg.WEIGHTS: b}
 
-    found = functools.partial(_implementations, builder, layer, threads)
-    emit_operation(builder, layer, Operation("matmul", "float32", found, operands))
+    emit_operation(builder, layer, _operation(builder, layer), threads, operands)
 
 
-def _implementations(
-    builder: PlanBuilder, layer: Layer, threads: int, writes: str, post_ops: Sequence[onednn.PostOp]
-) -> Iterator[Implementation]:
-    library = library_of(builder)
-    a, b = (
-        library.strided(x.shape, dense_strides(x.shape, _order_for_onednn(x)))
+def _operation(builder: PlanBuilder, layer: Layer) -> Operation:
+    library, (rows, *rest) = library_of(builder), layer.shape
+    factors = [
+        (
+            None if is_open(x.shape[0]) else x.shape[0],
+            [*map(int, x.shape[1:])],
+            _order_for_onednn(x),
+        )
         for x in _factors(builder, layer)
-    )
-    out = library.strided(layer.shape, dtype=writes)
-    return library.matmul(a, b, None, out, post_ops, threads=threads)
+    ]
+
+    def implementations(request: Request) -> Iterator[Implementation]:
+        a, b = (
+            library.strided(shape := (first or request.rows, *sizes), dense_strides(shape, order))
+            for first, sizes, order in factors
+        )
+        out = library.strided((request.rows, *rest), dtype=request.writes)
+        return library.matmul(a, b, None, out, request.post_ops, threads=request.threads)
+
+    return Operation("matmul", "float32", rows, (32, 4, 1), implementations)
 
 
 def _order_for_onednn(view: View) -> list[int]:

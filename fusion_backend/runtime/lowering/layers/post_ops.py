@@ -14,6 +14,7 @@ from fusion_backend.runtime.lowering.elementwise import spelling
 from fusion_backend.runtime.lowering.layers import epilogue as epilogues
 from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
 from fusion_backend.runtime.lowering.layers.layer import Layer
+from fusion_backend.runtime.sizes import is_open, traced
 from fusion_backend.runtime.views import View
 
 # Missing on purpose: oneDNN's relu, clip, hardsigmoid and exp make a number of a NaN, its
@@ -38,10 +39,19 @@ _PROBE = np.array([math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES)], np.float
 
 
 class Bound(NamedTuple):
-    """A post-op, and the argument that it takes."""
+    """A post-op. A binary one is known by its algorithm, and has an operand."""
 
-    post_op: PostOp
-    argument: tuple[Arg, View] | None = None
+    post_op: Eltwise | Sum | str
+    operand: View | None = None
+
+    def for_rows(self, library: Library, rows: int) -> PostOp:
+        """In a primitive that takes so many of the operand's rows, if those are open."""
+        if not isinstance(self.post_op, str):
+            return self.post_op
+        assert self.operand is not None
+        first, *rest = self.operand.shape
+        shape = [rows if is_open(first) else first, *map(traced, rest)]
+        return Binary(self.post_op, library.strided(shape, [*map(traced, self.operand.strides)]))
 
 
 def translate(
@@ -66,7 +76,7 @@ def translate(
     if op not in ("add", "mul") and (post_op.is_operand_first or op not in ("sub", "div")):
         return None
     view = _binary_operand(builder, layer, epilogue.operand(post_op), as_matrix)
-    return view and Bound(Binary(op, library.strided(view.shape, view.strides)), (Arg.SRC_1, view))
+    return view and Bound(op, view)
 
 
 def _unary(library: Library, node: Node) -> Bound | None:

@@ -1,20 +1,34 @@
 """oneDNN's primitives as steps."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from fusion_backend import native
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Array, Node, dtypes
-from fusion_backend.onednn import Arg, Implementation, Layout, Library, PostOp, Sum, post_op_arg
+from fusion_backend.onednn import (
+    Arg,
+    Implementation,
+    Layout,
+    Library,
+    PostOp,
+    Primitive,
+    Sum,
+    post_op_arg,
+)
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers import epilogue as epilogues
 from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
 from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.layers.post_ops import Bound, translate
+from fusion_backend.runtime.sizes import is_open, traced
 from fusion_backend.runtime.views import View
 
 _MAX_POST_OPS = 32  # oneDNN takes no more
+_SUM = Bound(Sum())
 
 
 def library_of(builder: PlanBuilder) -> Library:
@@ -41,21 +55,27 @@ def _pack(weight: Array, layout: Layout, library: Library, threads: int) -> Arra
     return packed.view(dtypes.numbers(layout.dtype))
 
 
-def emit_primitive(
-    builder: PlanBuilder, implementation: Implementation, operands: Mapping[int, View], detail: str
-) -> None:
-    primitive = implementation.create()
-    layouts = {arg: implementation.layout(arg) for arg in (*operands, Arg.SCRATCHPAD)}
+def primitive_step(primitive: Primitive, operands: Mapping[int, View]) -> native.Step:
+    layouts = {arg: primitive.layout(arg) for arg in (*operands, Arg.SCRATCHPAD)}
     scratchpad = layouts[Arg.SCRATCHPAD]
-    step = native.primitive(
+    return native.primitive(
         primitive.handle.address,
         [(arg, layouts[arg].handle.address, x, arg == Arg.DST) for arg, x in operands.items()],
         (scratchpad.handle.address, scratchpad.nbytes) if scratchpad.nbytes else None,
-        implementation.name,
-        (primitive, layouts),
-        implementation.threads,
+        primitive.implementation.name,
+        primitive,
+        primitive.implementation.threads,
     )
-    builder.emit(step, detail)
+
+
+class Request(NamedTuple):
+    """What may differ among the primitives of one layer."""
+
+    rows: int
+    threads: int
+    writes: str = "float32"
+    post_ops: Sequence[PostOp] = ()
+    weights: Layout | None = None  # None leaves the layout to the operation
 
 
 @dataclass(frozen=True)
@@ -64,50 +84,139 @@ class Operation:
 
     name: str
     dtype: str  # of its source and its weights
-    # For the dtype that it writes, and for its post-ops.
-    implementations: Callable[[str, Sequence[PostOp]], Iterator[Implementation]]
-    # The source, the weights and any bias, in the layouts that an implementation wants.
-    operands: Callable[[Implementation], Mapping[int, View | None]]
+    rows: int  # the size of the first axis, which is the only one that may be open
+    units: tuple[int, ...]  # see `_pieces`
+    # It outlives the lowering, so it may hold no builder and no open size.
+    implementations: Callable[[Request], Iterator[Implementation]]
     as_matrix: bool = False
 
+    def sample(self, threads: int) -> Iterator[Implementation]:
+        """The implementations of the present call's first piece."""
+        return self.implementations(Request(_pieces(self, traced(self.rows))[0], threads))
 
-def emit_operation(builder: PlanBuilder, layer: Layer, operation: Operation) -> None:
-    """With all the post-ops that leave oneDNN's best implementation in place."""
-    find = operation.implementations
-    if not (chosen := first_fast(find("float32", ())) or next(find("float32", ()), None)):
-        where = layer.node.module_path or layer.node.name
-        raise FusionError(f"{where}: oneDNN has no {operation.name} of shape {list(layer.shape)}")
-    epilogue, bound = Epilogue(builder, layer), list[Bound]()
 
-    def fused(post_op: epilogues.PostOp) -> Implementation | None:
-        is_first = not bound
-        new = translate(builder, epilogue, layer, post_op, operation.as_matrix, is_first)
-        found = new and first_fast(find("float32", [x.post_op for x in (*bound, new)]))
-        if not (new and found and chosen and found.name == chosen.name):
-            return None
-        bound.append(new)
-        return found
+def _pieces(operation: Operation, rows: int) -> list[int]:
+    """A primitive is made for one size. So open rows run as whole pieces of the first unit, and
+    then as one piece for each digit of the rest: 2,100 rows are 1,024 + 1,024 + 32 + 20.
+    """
+    if not is_open(operation.rows):
+        return [rows]
+    units = operation.units
+    rest = [rows % larger // unit * unit for larger, unit in itertools.pairwise(units)]
+    return [units[0]] * (rows // units[0]) + [piece for piece in rest if piece]
 
-    def rounding(post_op: epilogues.PostOp) -> Implementation | None:
+
+@dataclass(frozen=True)
+class _Variant:
+    """An operation with its post-ops, which gives the steps for any number of rows."""
+
+    library: Library
+    operation: Operation
+    writes: str = "float32"
+    bound: tuple[Bound, ...] = ()
+    may_be_slow: bool = False
+    _primitives: dict[tuple[int, int, bool], Primitive | None] = field(
+        default_factory=dict, init=False
+    )
+
+    def find(self, rows: int, threads: int, weights: Layout | None) -> Implementation | None:
+        post_ops = [x.for_rows(self.library, rows) for x in self.bound]
+        found = self.operation.implementations(
+            Request(rows, threads, self.writes, post_ops, weights)
+        )
+        best = next(found, None) if self.may_be_slow else first_fast(found)
+        return best if best and (best.generates_post_ops or not self.bound) else None
+
+    def best(self, threads: int) -> Implementation | None:
+        """That of the present call's first piece, if the others can read the same weights."""
+        first, *others = dict.fromkeys(_pieces(self.operation, traced(self.operation.rows)))
+        best = self.find(first, threads, None)
+        fit = best and all(self.find(n, threads, best.layout(Arg.WEIGHTS)) for n in others)
+        return best if fit else None
+
+    def steps(
+        self, weights: Layout, by_row: Mapping[int, bool], operands: Sequence[Any], threads: int
+    ) -> list[native.Step]:
+        """None, if oneDNN prefers other weights for so many rows. They then get another plan."""
+        views = dict(zip(by_row, itertools.starmap(View, operands), strict=True))
+        pieces, steps, start = _pieces(self.operation, views[Arg.DST].shape[0]), [], 0
+        for rows in pieces:
+            if (key := (rows, threads, rows == pieces[0])) not in self._primitives:
+                found = self.find(rows, threads, None if rows == pieces[0] else weights)
+                fits = found and (by_row[Arg.WEIGHTS] or found.layout(Arg.WEIGHTS) == weights)
+                self._primitives[key] = found.create() if found and fits else None
+            if (primitive := self._primitives[key]) is None:
+                return []
+            cut = {a: x.slice(0, start, start + rows) for a, x in views.items() if by_row[a]}
+            steps.append(primitive_step(primitive, views | cut))
+            start += rows
+        return steps
+
+
+def emit_operation(
+    builder: PlanBuilder,
+    layer: Layer,
+    operation: Operation,
+    threads: int,
+    inputs: Callable[[Implementation], Mapping[int, View | None]],
+) -> None:
+    """With all the post-ops that leave oneDNN's best implementation in place.
+
+    `inputs` gives the source, the weights and any bias, in the layouts of an implementation.
+    """
+    variant, chosen = _first_variant(builder, layer, operation, traced(threads))
+    epilogue = Epilogue(builder, layer)
+
+    def fused(post_op: epilogues.PostOp) -> tuple[_Variant, Implementation] | None:
+        new = translate(builder, epilogue, layer, post_op, operation.as_matrix, not variant.bound)
+        longer = new and replace(variant, bound=(*variant.bound, new))
+        found = longer and longer.best(traced(threads))
+        return (longer, found) if longer and found and found.name == chosen.name else None
+
+    def rounding(post_op: epilogues.PostOp) -> tuple[_Variant, Implementation] | None:
         """A 16-bit primitive can write its own dtype."""
-        node, post_ops = post_op.node, [x.post_op for x in bound]
-        is_last = node is layer.unit.result and node.op == "cast" and Sum() not in post_ops
+        node, rounded = post_op.node, replace(variant, writes=post_op.node.dtype)
+        is_last = node is layer.unit.result and node.op == "cast" and _SUM not in variant.bound
         is_own = node.dtype == operation.dtype != "float32"
-        return first_fast(find(node.dtype, post_ops)) if is_last and is_own else None
+        found = rounded.best(traced(threads)) if is_last and is_own else None
+        return (rounded, found) if found else None
 
-    while (
-        chosen.generates_post_ops and len(bound) < _MAX_POST_OPS and (new := epilogue.take(fused))
-    ):
-        chosen = new
+    while chosen.generates_post_ops and len(variant.bound) < _MAX_POST_OPS:
+        if (longer := epilogue.take(fused)) is None:
+            break
+        variant, chosen = longer
     name = operation.name if operation.dtype == "float32" else f"{operation.dtype} {operation.name}"
-    detail, chosen = epilogue.describe(name), epilogue.take(rounding) or chosen
+    detail = epilogue.describe(name)
+    variant, chosen = epilogue.take(rounding) or (variant, chosen)
 
-    operands = {arg: view for arg, view in operation.operands(chosen).items() if view}
-    for index, (_, argument) in enumerate(bound):
-        if argument:
-            operands[post_op_arg(index, argument[0])] = argument[1]
+    operands = {arg: view for arg, view in inputs(chosen).items() if view}
+    for index, (_, operand) in enumerate(variant.bound):
+        if operand:
+            operands[post_op_arg(index, Arg.SRC_1)] = operand
 
     def emit(out: View) -> None:
-        emit_primitive(builder, chosen, {**operands, Arg.DST: out}, detail)
+        matrix = layer.as_matrix(out) if operation.as_matrix else out
+        assert matrix is not None
+        views = {**operands, Arg.DST: matrix}
+        shared = () if operation.name == "matmul" else (Arg.WEIGHTS, Arg.BIAS)
+        by_row = {arg: is_open(x.shape[0]) and arg not in shared for arg, x in views.items()}
+        make = functools.partial(variant.steps, chosen.layout(Arg.WEIGHTS), by_row)
+        builder.emit(native.deferred(make, [*views.values()], threads), detail)
 
-    epilogue.write(layer.is_dense, emit, may_overwrite=bound[:1] == [Bound(Sum())])
+    epilogue.write(layer.is_dense, emit, may_overwrite=variant.bound[:1] == (_SUM,))
+
+
+def _first_variant(
+    builder: PlanBuilder, layer: Layer, operation: Operation, threads: int
+) -> tuple[_Variant, Implementation]:
+    """In pieces if those are fast, and else for the present number of rows alone."""
+    variant = _Variant(library_of(builder), operation)
+    if best := variant.best(threads):
+        return variant, best
+    for may_be_slow in (False, True):
+        whole = replace(operation, rows=int(operation.rows))
+        variant = _Variant(library_of(builder), whole, may_be_slow=may_be_slow)
+        if best := variant.best(threads):
+            return variant, best
+    where = layer.node.module_path or layer.node.name
+    raise FusionError(f"{where}: oneDNN has no {operation.name} of shape {list(layer.shape)}")

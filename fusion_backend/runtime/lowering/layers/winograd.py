@@ -38,9 +38,9 @@ def pays(builder: PlanBuilder, layer: Layer) -> bool:
     if layer.weight.shape[2:] != (3, 3):
         return False
     batch, _, height, width = layer.shape
-    tiles = batch * math.ceil(height / _TILE) * math.ceil(width / _TILE)
+    tiles = -(-height // _TILE) * -(-width // _TILE)
     # A thin image fills too little of its tiles.
-    if tiles < _MIN_TILES or 2 * layer.rows < tiles * _TILE**2:
+    if batch * tiles < _MIN_TILES or 2 * height * width < tiles * _TILE**2:
         return False
     return min(builder.shape(layer.node.input("weight"))[:2]) >= _MIN_CHANNELS
 
