@@ -2,6 +2,7 @@
 
     python -m bench           the race; `--list` names its rows and engines
     python -m bench.chart     a chart of a race's JSON
+    python -m bench.sparse    calls now and then, beside a busy process
     python -m bench.probes    costs other than a call's: partitioning, new shapes, memory
 
 `rows` says what is run, on the `models`; `engines` says how each contestant is set up. `race`

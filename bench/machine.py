@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 PACKAGES = (
+    "ctranslate2",
     "fusion-backend",
     "onednn-cpu-gomp",
     "torch",

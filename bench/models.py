@@ -71,6 +71,43 @@ class FirstOutput(nn.Module):
         return (self.model(x) if mask is None else self.model(x, attention_mask=mask))[0]
 
 
+class MeanPooled(FirstOutput):
+    """A sentence's embedding: the mean of its tokens' states, at unit length."""
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Any:
+        assert mask is not None
+        weights = mask[..., None].float()
+        total = (super().forward(x, mask) * weights).sum(1)
+        return nn.functional.normalize(total / weights.sum(1).clamp(min=1e-9), dim=1)
+
+
+class Logits(FirstOutput):
+    """A reranker's scores for pairs of texts."""
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, types: Tensor | None = None) -> Any:
+        return self.model(x, attention_mask=mask, token_type_ids=types).logits
+
+
+class Ranker(nn.Module):
+    """A user's columns, a candidate's, and attention from the candidate over the user's history."""
+
+    def __init__(self, rows: int, users: int, items: int, width: int = 32) -> None:
+        super().__init__()
+        self.users = nn.ModuleList(nn.Embedding(rows, width) for _ in range(users))
+        self.items = nn.ModuleList(nn.Embedding(rows, width) for _ in range(items))
+        self.attention = mlp(4 * width, 64, 32, 1)
+        self.top = mlp((users + 1 + items) * width, 512, 256, 128, 1)
+
+    def forward(self, user: Tensor, history: Tensor, item: Tensor) -> Tensor:
+        users = [table(user[:, column]) for column, table in enumerate(self.users)]
+        items = [table(item[:, column]) for column, table in enumerate(self.items)]
+        keys = self.items[0](history)
+        query = items[0][:, None].expand_as(keys)
+        scores = self.attention(torch.cat([query, keys, query - keys, query * keys], -1))
+        weights = scores.masked_fill((history == 0)[..., None], -1e9).softmax(1)
+        return self.top(torch.cat([*users, (weights * keys).sum(1), *items], 1))
+
+
 @torch.no_grad()
 def randomised(model: nn.Module) -> nn.Module:
     """Give weights under which a fault shows: every layer matters and no sigmoid saturates."""
@@ -103,11 +140,13 @@ def rechub(architecture: str, table_rows: Sequence[int]) -> nn.Module:
     return randomised(getattr(ranking, architecture)(*arguments[architecture], layers))
 
 
-def pretrained(name: str, task: str = "", **options: Any) -> nn.Module:
+def pretrained(
+    name: str, task: str = "", head: type[FirstOutput] = FirstOutput, **options: Any
+) -> nn.Module:
     import transformers
 
     auto_class = getattr(transformers, f"AutoModel{task}")
-    return FirstOutput(auto_class.from_pretrained(name, **options))
+    return head(auto_class.from_pretrained(name, **options))
 
 
 def mobilenet_v2() -> nn.Module:

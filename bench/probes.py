@@ -69,6 +69,19 @@ def shapes(count: int = 2000) -> Figures:
     return {"resident_mb_after_shapes": resident}
 
 
+def large_call(batch: int = 341) -> Figures:
+    """Resident memory before a huge call of MiniLM, at its peak, and after some small ones."""
+    fast = fb.optimize(WORKLOADS["embed"].build().eval(), tokens(2, 8))
+    fast(*tokens(1, 32))
+    before = machine.resident_mb()
+    machine.reset_peak()
+    fast(*tokens(batch, 512))
+    peak = machine.peak_mb()
+    for _ in range(8):
+        fast(*tokens(1, 32))
+    return {"before_mb": before, "peak_mb": peak, "after_mb": machine.resident_mb()}
+
+
 def held(copies: int = 2) -> Figures:
     """The memory that a fused MiniLM holds, arena included, once the torch model is dropped."""
 
@@ -105,7 +118,7 @@ def overhead(calls: int = 20_000) -> Figures:
 
 PROBES: dict[str, Callable[..., Figures]] = {
     probe.__name__.replace("_", "-"): probe
-    for probe in (partition, new_shape, shapes, held, overhead)
+    for probe in (partition, new_shape, shapes, large_call, held, overhead)
 }
 
 
@@ -114,7 +127,7 @@ def main(arguments: list[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="probe", required=True)
     for name, probe in PROBES.items():
         command = commands.add_parser(name, help=probe.__doc__)
-        command.add_argument("--count", type=int, help="of nodes, lengths, shapes, copies or calls")
+        command.add_argument("--count", type=int, help="of what the probe repeats or grows")
     options = parser.parse_args(arguments)
     if options.count is not None and options.count < 1:
         parser.error("--count must be at least 1")

@@ -121,7 +121,7 @@ def relative_error(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[An
 def race_row(
     row: Row, engines: Sequence[str], contestants: Mapping[str, Contestant], settings: Settings
 ) -> RowResult:
-    replay = row.replay(settings.data) if row.replay and settings.data else []
+    replay = row.calls(settings.data)
     quantized = [engine for engine in engines if engine.endswith("int8")]
     calibration, scored = row.samples(settings.data) if quantized else ([], [])
     measured = {engine: Measurement() for engine in engines}
@@ -168,6 +168,7 @@ def race_row(
     for engine in running():
         with recording_failure(engine):
             summarise(measured[engine], rounds[engine])
+            measured[engine].total_again = contestants[engine].ask("seconds_again")
             measured[engine].peak_mb = contestants[engine].ask("peak_mb")
             actual = contestants[engine].ask("outputs", scored)
             if engine in quantized:

@@ -28,6 +28,8 @@ class Measurement:
     median: float | None = None
     p99: float | None = None
     total: float | None = None
+    total_again: float | None = None
+    """Of a replay whose sizes never repeat: the total of the same calls, made once more."""
     calls_per_second: float | None = None
     round_medians: list[float] = field(default_factory=list)
     start: Literal["cold", "warm", "reused"] = "cold"
@@ -62,7 +64,8 @@ class RowResult:
     def lines(self) -> list[tuple[str, str]]:
         """The labels and statistics by which this row is judged."""
         if self.replay:
-            return [(f"{self.name}, total", "total"), (f"{self.name}, p99", "p99")]
+            labels = {"total": "total", "p50": "median", "p99": "p99"}
+            return [(f"{self.name}, {label}", statistic) for label, statistic in labels.items()]
         return [(self.name, "median")]
 
 

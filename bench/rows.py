@@ -15,6 +15,7 @@ from bench.inputs import Arguments
 from bench.results import INT8_PEERS, PEERS
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -22,6 +23,7 @@ SMALL_TABLES = [1000] * 26
 MILLION_ROW_TABLES = [1_000_000] * 3 + [1000] * 23
 RECHUB_TABLES = [10_000] * 26
 DLRM_TABLES = [100_000] * 26
+VARIED_CALLS = {"deepfm": 900, "widedeep": 300, "minilm": 80, "rank": 240}
 SAMPLE_SEED = 1000  # apart from those of the example, the check and the rounds
 
 
@@ -45,10 +47,25 @@ class Row:
     """Gives the calls to time, each once. The sizes are then those of the example alone."""
     tenth: str | None = None
     """The row that does a tenth of this one's work."""
+    varied: range | None = None
+    """Values of the last size. Up to `VARIED_CALLS` of them are timed, each once."""
+    largest: tuple[int, ...] | None = None
+    """Sizes with which each engine warms up before a replay."""
+    label: str = "replay"
 
     @property
     def name(self) -> str:
-        return f"{self.workload}-{'replay' if self.replay else 'x'.join(map(str, self.sizes))}"
+        sizes = "x".join(map(str, self.sizes))
+        kind = "varied" if self.varied else self.label if self.replay else sizes
+        return f"{self.workload}-{kind}".removesuffix("-")
+
+    def calls(self, data: Path | None) -> list[Arguments]:
+        """Those of a replay or of varied sizes. Any other row draws new ones for each round."""
+        if not self.varied:
+            return self.replay(data) if self.replay and data else []
+        rng, draw = np.random.default_rng(SAMPLE_SEED), WORKLOADS[self.workload].draw
+        sizes = rng.permutation(self.varied)[: VARIED_CALLS[self.workload]]
+        return [draw(rng, *self.sizes[:-1], int(size)) for size in sizes]
 
     def draw(self, rng: Generator) -> Arguments:
         return WORKLOADS[self.workload].draw(rng, *self.sizes)
@@ -103,6 +120,22 @@ WORKLOADS = {
         partial(inputs.dense_and_ids, table_rows=DLRM_TABLES),
     ),
     "minilm": text(MINILM),
+    "embed": Workload(
+        partial(models.pretrained, MINILM, head=models.MeanPooled),
+        inputs.tokens,
+        96,
+        partial(inputs.passages, tokenizer_name=MINILM),
+    ),
+    "rerank": Workload(
+        partial(models.pretrained, RERANKER, "ForSequenceClassification", models.Logits),
+        inputs.token_pairs,
+    ),
+    "rank": Workload(
+        lambda: models.randomised(
+            models.Ranker(inputs.RANKER_ROWS, inputs.USER_COLUMNS, inputs.ITEM_COLUMNS)
+        ),
+        inputs.one_user,
+    ),
     "distilbert": text(DISTILBERT, "ForSequenceClassification"),
     "bert-sdpa": text(BERT, attn_implementation="sdpa"),
     "bert-eager": text(BERT, attn_implementation="eager"),
@@ -126,6 +159,9 @@ def batches(workload: str, *sizes: int) -> list[Row]:
     return [Row(workload, (size,)) for size in sizes]
 
 
+_BY_32 = partial(inputs.sentences_by_32, tokenizer_name=MINILM)
+_BY_8 = partial(inputs.questions_by_8, tokenizer_name=RERANKER)
+
 # Each set names its rows, and the engines that run them unless others are asked for.
 SETS: dict[str, tuple[list[Row], tuple[str, ...]]] = {
     "headline": (
@@ -140,6 +176,25 @@ SETS: dict[str, tuple[list[Row], tuple[str, ...]]] = {
             *batches("resnet50", 1, 8),
         ],
         ("fusion", "fusion-tuned", "eager", *PEERS),
+    ),
+    "varied": (
+        [
+            Row("deepfm", (512,), varied=range(100, 1001), largest=(1000,)),
+            Row("widedeep", (256,), varied=range(100, 1001), largest=(1000,)),
+            Row("minilm", (1, 32), varied=range(4, 513), largest=(1, 512)),
+            Row("rank", (256,), varied=range(100, 601), largest=(600,)),
+        ],
+        ("fusion", "onnxruntime", "openvino"),
+    ),
+    "texts": (
+        [
+            Row("embed", (4, 24), _BY_32, largest=(32, 64), label=""),
+            Row(
+                "embed", (4, 24), partial(_BY_32, by_length=True), largest=(32, 64), label="sorted"
+            ),
+            Row("rerank", (4, 24), _BY_8, largest=(8, 512), label=""),
+        ],
+        ("fusion", "onnxruntime", "openvino", "ctranslate2"),
     ),
     "scaling": (
         [

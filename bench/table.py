@@ -52,6 +52,8 @@ def latency(rows: Sequence[RowResult], engines: Sequence[str]) -> str:
         return time + accuracy(row.engines[engine]) if time else status
 
     ratios = [("best peer", RIVALS.get(ours, PEERS), ours) for ours in OURS]
+    ratios += [("ctranslate2", ("ctranslate2",), "fusion")]
+    ratios += [("ctranslate2-int8", ("ctranslate2-int8",), "fusion-int8")]
     ratios += [("eager", ("eager",), ours) for ours in OURS]
     ratios += [("fusion", ("fusion",), ours) for ours in RIVALS]
     ratios += [("baseline", (x.replace("fusion", "baseline"),), x) for x in OURS]
@@ -115,6 +117,9 @@ def details(rows: Sequence[RowResult], engines: Sequence[str], gflops: float | N
             )
         ),
         f"Eager's arithmetic over the time taken, as a share of {gflops or 0:.0f} GFLOP/s": share,
+        "Calls at new sizes over the same calls made again": lambda row, engine: ratio(
+            row.engines[engine].total, row.engines[engine].total_again
+        ),
         "Growth for ten times the work": growth,
         "Ops left in torch": lambda row, engine: str(row.engines[engine].torch_ops or ""),
     }

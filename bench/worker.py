@@ -68,7 +68,7 @@ class Worker:
     def prepare(
         self, row_name: str, replay: list[Arguments], calibration: Sequence[Arguments] = ()
     ) -> Measurement:
-        self.row, self.replay = ROWS[row_name], replay
+        self.row, self.replay, self.again = ROWS[row_name], replay, 0.0
         rng = np.random.default_rng(EXAMPLE_SEED)
         example = self.row.draw(rng)
         task = Task(
@@ -91,6 +91,9 @@ class Worker:
         if replay:
             warm_up.append(tuple(array[:1].copy() for array in self.row.draw(rng)))
         self._run(warm_up)
+        if self.row.largest:
+            largest = self.runner.adapt(WORKLOADS[self.row.workload].draw(rng, *self.row.largest))
+            time_calls(self.runner.warm or self.runner.calls[0], [largest])
         end = time.perf_counter()
 
         if self.engine.startswith(USE_THE_CACHE):
@@ -125,6 +128,8 @@ class Worker:
         start = time.perf_counter()
         times = [each for share in spread(time_calls, self.runner.calls, shares) for each in share]
         elapsed = time.perf_counter() - start
+        if self.row.varied:
+            self.again += sum(time_calls(self.runner.calls[0], pool))
         gc.enable()
         if times and not self.replay:
             self.call_seconds = float(np.median(times))
@@ -133,9 +138,16 @@ class Worker:
     def outputs(self, scored: Sequence[Arguments] = ()) -> list[NDArray[Any]]:
         """Answers to the same inputs in every process, none of which was the example."""
         rng = np.random.default_rng(CHECK_SEED)
-        pool = scored or self.replay[::16] or [self.row.draw(rng) for _ in range(2)]
+        pool = (
+            scored
+            or self.replay[:: max(len(self.replay) // 4, 1)]
+            or [self.row.draw(rng) for _ in range(2)]
+        )
         call, adapt = self.runner.calls[0], self.runner.adapt
         return [np.asarray(call(*adapt(arguments))).copy() for arguments in pool]
+
+    def seconds_again(self) -> float | None:
+        return self.again if self.callers == 1 and self.again else None
 
     def peak_mb(self) -> float:
         return max(0.0, machine.peak_mb() - self.baseline_mb)

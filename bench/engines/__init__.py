@@ -7,6 +7,7 @@ their output buffers. This backend keeps its shapes free and returns fresh torch
 from collections.abc import Callable
 from functools import partial
 
+from bench.engines.ctranslate import ctranslate2
 from bench.engines.onnx_runtime import onnxruntime, quantize_dynamic, quantize_static
 from bench.engines.open_vino import openvino
 from bench.engines.ours import fusion, fusion_compile
@@ -25,6 +26,7 @@ ENGINES: dict[str, Callable[[Task], Runner]] = {
     "torchscript": torchscript,
     "onnxruntime": onnxruntime,
     "openvino": openvino,
+    "ctranslate2": ctranslate2,
     "fusion-bf16": partial(fusion, precision="bfloat16"),
     "fusion-f16": partial(fusion, precision="float16"),
     "inductor-bf16": inductor_bf16,
@@ -34,9 +36,10 @@ ENGINES: dict[str, Callable[[Task], Runner]] = {
     "onnxruntime-dynamic-int8": partial(onnxruntime, quantize=quantize_dynamic),
     "openvino-int8": partial(openvino, int8=True),
     "openvino-bf16-int8": partial(openvino, precision="bf16", int8=True),
+    "ctranslate2-int8": partial(ctranslate2, compute_type="int8"),
 }
 # The same engines of ours, in a process that imports another checkout.
 ENGINES |= {name.replace("fusion", "baseline"): ENGINES[name] for name in OURS}
 
-USE_THE_CACHE = ("fusion-tuned", "inductor", "onnxruntime")
+USE_THE_CACHE = ("fusion-tuned", "inductor", "onnxruntime", "ctranslate2")
 """The beginnings of the names of engines that keep files in the cache."""

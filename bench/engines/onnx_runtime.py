@@ -31,7 +31,7 @@ def export_fused_bert(task: Task, path: Path) -> None:
 
     model: Any = copy.deepcopy(task.model)
     model.model.set_attn_implementation("eager")
-    names = ["input_ids", "attention_mask"]
+    names = ["input_ids", "attention_mask", "token_type_ids"][: len(task.example)]
     torch.onnx.export(
         model,
         as_tensors(task.example),
@@ -93,6 +93,15 @@ def written_once(path: Path, write: Callable[[Path], None]) -> Path:
     return path
 
 
+def is_bert(task: Task) -> bool:
+    return isinstance(task.model, FirstOutput) and task.model.model_type == "bert"
+
+
+def exported(task: Task) -> Path:
+    export = export_fused_bert if is_bert(task) else export_onnx
+    return written_once(task.file(f".{export.__name__}.onnx"), partial(export, task))
+
+
 def onnxruntime(task: Task, quantize: Callable[[Task, Path, Path], None] | None = None) -> Runner:
     import onnxruntime as ort
 
@@ -101,12 +110,10 @@ def onnxruntime(task: Task, quantize: Callable[[Task, Path, Path], None] | None 
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = task.threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "1")
-    is_bert = isinstance(task.model, FirstOutput) and task.model.model_type == "bert"
-    if is_bert and not task.dynamic:
+    if is_bert(task) and not task.dynamic:
         for axis, size in zip(("batch", "length"), task.example[0].shape, strict=True):
             options.add_free_dimension_override_by_name(axis, size)
-    export = export_fused_bert if is_bert else export_onnx
-    path = written_once(task.file(f".{export.__name__}.onnx"), partial(export, task))
+    path = exported(task)
     if quantize:
         path = written_once(task.file(f".{quantize.__name__}.onnx"), partial(quantize, task, path))
     session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])

@@ -35,6 +35,7 @@ def fusion(task: Task, tune: bool = False, precision: str = "float32") -> Runner
         [fast] * task.callers,
         export_end=min(export_ends, default=None),
         torch_ops=len(fast.report().torch_ops),
+        warm=fast.warmup,
         reusable=precision != "int8",
     )
 

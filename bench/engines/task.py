@@ -53,5 +53,7 @@ class Runner:
     adapt: Callable[[Arguments], Arguments] = as_tensors
     export_end: float | None = None
     torch_ops: int | None = None
+    warm: Callable[..., Any] | None = None
+    """Prepares for all sizes up to those of its arguments. By default, they are just run."""
     reusable: bool = False
     """Serves the same model at any other shape, so that later rows need no new one."""
