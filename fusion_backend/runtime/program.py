@@ -96,11 +96,13 @@ class Program:
             self._source, self._context, native=self._is_native, emulate=True, allows=self._allows
         )
 
-    def warm(self, sizes: Mapping[str, int]) -> None:
-        """After a call at these sizes, prepare for all smaller ones."""
+    def warm(
+        self, sizes: Mapping[str, int], wants: Callable[[Mapping[str, int]], bool] = lambda _: True
+    ) -> None:
+        """After any call, prepare for the sizes up to these that the caller `wants`."""
         for stage in self._stages:
             if isinstance(stage, Segment):
-                stage.warm(sizes, self._allows)
+                stage.warm(sizes, lambda each: self._allows(each) and wants(each))
 
     def run(
         self,

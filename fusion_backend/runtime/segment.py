@@ -15,12 +15,13 @@ from fusion_backend import native
 from fusion_backend._util.locks import building
 from fusion_backend.calling.tensors import dtype_name, plain
 from fusion_backend.errors import FusionError, InputError
-from fusion_backend.graph import dims, dtypes
+from fusion_backend.graph import Dim, dims, dtypes
 from fusion_backend.graph.consistency import Inconsistent
 from fusion_backend.report import Kernel, TimedStep
 from fusion_backend.runtime.batches import Batches, TooLarge
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.context import Context
+from fusion_backend.runtime.hosted import size_check
 from fusion_backend.runtime.lowering import lower
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.notes import PlanNotes
@@ -102,11 +103,14 @@ class Segment:
         """
         if (last := self.plans.last) is None:
             return
-        free = {name: sizes.get(name, 0) for name in self._names}
-        free = {name: n for name, n in free.items() if n > 1 and name not in last.notes.trace.fixed}
-        own = dict(zip(self._names, last.sizes, strict=True))
-        for some in (*sizes_up_to(free), own):
-            if allows(each := {**sizes, **own, **some}):
+        own, fixed = dict(zip(self._names, last.sizes, strict=True)), last.notes.trace.fixed
+        counts = {name for name in own if dims.is_from_data(Dim(name))} - fixed
+        free = {n: sizes[n] for n in own if n not in counts | fixed and sizes.get(n, 0) > 1}
+        for some in (*sizes_up_to(free), {}):
+            # A count of a mask is taken to grow with the other sizes.
+            growth = math.prod(size / max(own[name], 1) for name, size in some.items())
+            each = {**sizes, **own, **some, **{n: math.ceil(own[n] * growth) for n in counts}}
+            if allows(each):
                 with contextlib.suppress(InputError, TooLarge):
                     self._plan_at(last.notes.dtypes, each)
 
@@ -120,6 +124,8 @@ class Segment:
                     f"{node.name} has the shape {list(x.shape)}, where the capture gives "
                     f"{list(shape)}. Capture again with inputs of this call's shapes"
                 )
+        if self._key_names and (check := size_check.get()):
+            check(sizes, 0)
         given = tuple([dtype_name(x).replace("uint16", "bfloat16") for x in tensors])
         return self._plan_at(given, sizes)
 

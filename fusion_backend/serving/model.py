@@ -1,6 +1,5 @@
 """What a server needs of a model: a call on arrays, a signature, and what a shape will cost."""
 
-import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +26,8 @@ from fusion_backend.serving.tensors import Signature
 from fusion_backend.text.model import TextModel
 from fusion_backend.text.tokens import Tokenizer
 
-_WARM_SECONDS = 0.5  # after which larger batches are left to their first request
+# Other sizes are left to their first request. Nearly all of those find an open plan.
+_WARM_SIZE, _WARM_SECONDS = 1024, 3.0
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def load(snapshot: Snapshot, settings: Settings, options: Mapping[str, Any]) -> 
     def warm(fused: FusedModel) -> None:
         try:
             with fused._blaming_inputs():
-                _warm(fused, 1 if model.why_unbatched else min(settings.max_batch, model.most_rows))
+                _warm(fused, settings.max_memory)
         except InputError as error:
             log.warning("model %r starts cold, as it refuses made-up inputs: %s", name, error)
 
@@ -162,12 +162,12 @@ def _takes_any_rows(limits: Limits, bags: Sequence[Bags]) -> bool:
     return True
 
 
-def _warm(fused: FusedModel, max_batch: int) -> None:
-    """Pack the weights, and make the plans of the batches that are likeliest to come."""
-    limits, end = fused.symbol._interface.limits, monotonic() + _WARM_SECONDS
+def _warm(fused: FusedModel, max_memory: int) -> None:
+    """Pack the weights, and make the plans of the sizes that a request may have."""
+    limits, graph = fused._interface.limits, fused._symbol._graph
+    costs, end = Costs(graph, graph.outputs), monotonic() + _WARM_SECONDS
     fused._run(made_up(limits))
-    for rows in range(2, max_batch + 1):
-        if monotonic() > end:
-            break
-        with contextlib.suppress(InputError):  # a size that the model does not take
-            fused._run(made_up(limits, dict.fromkeys(batch_names(limits), rows)))
+    fused._program.warm(
+        {name: min(x.highest or _WARM_SIZE, _WARM_SIZE) for name, x in limits.ranges.items()},
+        lambda sizes: monotonic() < end and costs.at(sizes).peak_bytes <= max_memory,
+    )

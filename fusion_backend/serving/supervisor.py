@@ -18,6 +18,7 @@ from time import monotonic
 from typing import IO, Any
 
 from fusion_backend.errors import FusionError, suggest
+from fusion_backend.runtime.cpus import take_share
 from fusion_backend.serving import channel
 from fusion_backend.serving.files import POLL_SECONDS, Files, Snapshot
 from fusion_backend.serving.metrics import ROW_BYTES, UNNAMED, Counters
@@ -132,6 +133,7 @@ class Supervisor:
         ours.close()
         ports = self._ports
         ports.close(keep_http=True)
+        take_share(index % len(ports.http), len(ports.http))
         Worker(index, theirs, ports.http, ports.address, self._settings, self._loader).run()
 
     def _everyone(self) -> list[_Child]:

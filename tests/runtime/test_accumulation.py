@@ -146,8 +146,7 @@ def test_decomposed_ops_agree_with_eager(backend):
     fast = bind_safely(fb.capture(model, inputs(2, 5, 7)), backend)
     for args in (inputs(2, 5, 7), inputs(3, 9, 6)):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            expected = model(*args)
-        torch.testing.assert_close(fast(*args), expected, equal_nan=True)
+            torch.testing.assert_close(fast(*args), model(*args), equal_nan=True)
 
 
 @pytest.mark.parametrize("safe", [False, True])

@@ -74,7 +74,7 @@ def _scatter(builder: PlanBuilder, unit: Unit) -> None:
     reduction: Any = reduce and reduce.removeprefix("a")
     step = native.scatter(source, index, axis, node.attrs["wrap"], reduction, out)
     builder.emit(
-        step, reduce or "", [("index", f"is outside axis {axis} of size {out.shape[axis]}")]
+        step, reduce or "", [("index", f"is outside axis {axis} of size ", out.shape[axis])]
     )
     builder.bind(node, out)
 

@@ -159,6 +159,7 @@ INTEGERS = Group(
         "argmax takes the first": lambda i, j, m: (j.argmax(1), m.long().argmin(0)),
         "diff": lambda i, j, m: (i.diff(prepend=i[:, :1] - 1), m.diff(dim=0, append=m)),
         "one_hot": lambda i, j, m: F.one_hot(i.abs(), 11),
+        "masks": lambda i, j, m: (i.nonzero(), *torch.where(m), j.masked_select(m), i[m[:, 0]]),
     },
 )
 

@@ -9,6 +9,7 @@ from fusion_backend.ops import ALL_OPS, ATTENTIONS
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers.layer import WORTH_THREADS
 from fusion_backend.runtime.lowering.table import lowers
+from fusion_backend.runtime.sizes import if_at_least
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import Reshaped, View
 
@@ -98,7 +99,7 @@ def _emit(
     scores = batch * heads * (queries + _MEMORY_BOUND_QUERIES) * key.shape[2]
     work = scores * (key.shape[3] + features + _SOFTMAX_WORK)
     texts = spans.shape[0] if spans else 1
-    threads = builder.context.threads if work >= WORTH_THREADS * texts else 1
+    threads = if_at_least(work, WORTH_THREADS * texts, builder.max_threads, 1)
     step = native.attention(*operands, masks, scoring, out, threads, band, spans)
     details = {"packed tokens": spans, "band mask": band, "grouped heads": key.shape[1] != heads}
     builder.emit(step, "; ".join(text for text, applies in details.items() if applies))
