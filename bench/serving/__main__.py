@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from bench.serving import race, soak
+from bench.serving import race, soak, texts
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -18,12 +18,17 @@ def main(arguments: list[str] | None = None) -> None:
     add("--seconds", type=int, default=5, help="of each server's turn in a round")
     add("--soak", type=int, metavar="SECONDS", help="soak for so long, and run no race")
     add("--rate", type=int, default=2000, help="the soak's requests a second")
+    add("--texts", type=Path, metavar="TSV", help="race on MiniLM, with these sentences: SST-2's")
+    add("--infinity", action="append", metavar="COMMAND", help="infinity_emb and flags; repeatable")
     given = parser.parse_args(arguments)
-    if not (given.soak or shutil.which("wrk")):
+    if not (given.soak or given.texts or shutil.which("wrk")):
         parser.error("the race needs wrk on the PATH")
     with tempfile.TemporaryDirectory() as folder:
         if given.soak:
             soak.run(Path(folder), given.soak, given.rate)
+        elif given.texts:
+            settings = given.infinity or (), given.cores, given.rounds, given.seconds
+            texts.run(Path(folder), given.texts, *settings)
         else:
             race.run(Path(folder), given.mlserver, given.cores, given.rounds, given.seconds)
 

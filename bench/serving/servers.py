@@ -47,10 +47,19 @@ class Server:
 Starting = contextlib.AbstractContextManager[Server]
 
 
-def ours(model: Path, cpus: Sequence[int], workers: int) -> Starting:
+def ours(model: Path, cpus: Sequence[int], workers: int, *flags: object) -> Starting:
     port = _free_port()
     command = [sys.executable, "-m", "fusion_backend", "serve", model]
-    return _running([*command, "--port", port, "--workers", workers], port, cpus)
+    return _running([*command, "--port", port, "--workers", workers, *flags], port, cpus)
+
+
+def infinity(command: Sequence[str], model: str, cpus: Sequence[int]) -> Starting:
+    """`command` is the program and any flags, which may name another copy of the model."""
+    port, (program, *flags) = _free_port(), command
+    flags += [] if "--model-id" in flags else ["--model-id", model]
+    flags += ["--served-model-name", "minilm", "--url-prefix", "/v1", "--log-level", "error"]
+    flags += ["--device", "cpu", "--host", HOST, "--port", str(port)]
+    return _running([program, "v2", *flags], port, cpus, ready=["/health"])
 
 
 def unbatched(model: Path, onnx: Path, cpus: Sequence[int]) -> Starting:
@@ -82,7 +91,8 @@ def mlserver(command: Path, onnx: Path, cpus: Sequence[int], batch: int) -> Star
     (folder / "settings.json").write_text(json.dumps(server))
     (folder / "model-settings.json").write_text(json.dumps(model))
     shutil.copy(Path(__file__).with_name("mlserver_runtime.py"), folder)
-    return _running([command.absolute(), "start", "."], port, cpus, folder)
+    ready = ["/v2/health/ready", "/v2/models/widedeep/ready"]
+    return _running([command.absolute(), "start", "."], port, cpus, folder, ready)
 
 
 def _free_port() -> int:
@@ -92,10 +102,14 @@ def _free_port() -> int:
 
 @contextlib.contextmanager
 def _running(
-    command: list[object], port: int, cpus: Sequence[int], folder: Path | None = None
+    command: list[object],
+    port: int,
+    cpus: Sequence[int],
+    folder: Path | None = None,
+    ready: Sequence[str] = ("/v2/health/ready",),
 ) -> Iterator[Server]:
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cpus)), *map(str, command)]
-    quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(pinned, cwd=folder, env=quiet, stdout=log, stderr=log)
         try:
@@ -103,7 +117,7 @@ def _running(
                 Server(psutil.Process(process.pid), port),
                 time.monotonic() + _START_SECONDS,
             )
-            while not _is_ready(server):
+            while not _is_ready(server, ready):
                 if process.poll() is not None or time.monotonic() > end:
                     log.seek(0)
                     raise SystemExit(f"{' '.join(pinned)} did not start:\n{log.read()}")
@@ -114,9 +128,8 @@ def _running(
             process.wait()
 
 
-def _is_ready(server: Server) -> bool:
+def _is_ready(server: Server, paths: Sequence[str]) -> bool:
     try:
-        paths = ("/v2/health/ready", "/v2/models/widedeep/ready")
         return all(server.fetch(path)[0] == 200 for path in paths)
     except OSError:
         return False

@@ -119,7 +119,8 @@ class _Scrape(Collector):
         for name, labels, counters in self._models:
             totals = counters.totals()
             for status, column in _BY_STATUS.items():
-                answers.add_metric([name, str(status)], totals[column])
+                if name != UNNAMED or status != 200:
+                    answers.add_metric([name, str(status)], totals[column])
             if name == UNNAMED:
                 continue
             if labels is not None:

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import tritonclient.http as triton
 
+from fusion_backend.calling.text import EMBED, RERANK
 from tests.serving.tools import (
     Client,
     census_model,
@@ -25,6 +26,8 @@ from tests.serving.tools import (
     sample,
     wait_until,
 )
+from tests.text.tools import TEXTS, toy
+from tests.text.tools import expected as by_eager
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("ray", reason="needs the ray extra")
@@ -137,3 +140,19 @@ def test_replicas_batch_swap_and_outlive_a_kill(tmp_path, census_files):
     print(f"{len(seen)} right answers, and {len(failures)} requests lost with the replica")
     assert len(failures) <= CONNECTIONS  # Ray does not send again what a dead replica held
     assert set(failures) <= {500, 503}
+
+
+@pytest.mark.timeout(600)
+def test_replicas_answer_the_routes_for_texts(tmp_path):
+    (tmp_path / "models").mkdir()
+    for task in (EMBED, RERANK):
+        toy(task).save(tmp_path / f"models/{task}.fused")
+    many = TEXTS * 100  # for an answer that goes out in parts
+    with cluster(tmp_path) as (client, _):
+        answer = json.loads(client.fetch("/v1/embeddings", {"input": many})[1])
+        ranks = json.loads(client.fetch("/rerank", {"query": "a", "texts": ["b"]})[1])
+        status, refusal = client.fetch("/embed", {"inputs": []})
+    vectors = [each["embedding"] for each in answer["data"]]
+    np.testing.assert_allclose(vectors, by_eager(EMBED, many), atol=1e-5)
+    assert ranks[0]["score"] == pytest.approx(by_eager(RERANK, [("a", "b")])[0], abs=1e-5)
+    assert (status, json.loads(refusal)["error_type"]) == (400, "Validation")
