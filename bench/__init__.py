@@ -4,6 +4,7 @@
     python -m bench.chart     a chart of a race's JSON
     python -m bench.sparse    calls now and then, beside a busy process
     python -m bench.probes    costs other than a call's: partitioning, new shapes, memory
+    python -m bench.updates   new weights and rows, in a process and in the server
 
 `rows` says what is run, on the `models`; `engines` says how each contestant is set up. `race`
 gives each engine a `worker` process, and `table` prints the `results`. It needs Linux.

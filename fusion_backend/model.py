@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
 import os
 import statistics
@@ -15,22 +14,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusion_backend import artifact, config, native, onednn
+from fusion_backend._util.decline import Decline
 from fusion_backend._util.locks import LockPerProcess, building, cached_property
 from fusion_backend.calling.shapes import TensorSpec
 from fusion_backend.calling.tensors import is_torch, plain, require_changeable, write_back
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import Array, dtypes
-from fusion_backend.graph.remaking import Rows
 from fusion_backend.report import Profile, Report, TimedStep, fused_nodes
 from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.lowering.table import NO_ONEDNN
 from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
 from fusion_backend.runtime.segment import as_raw_bits
-from fusion_backend.updating import remaking
-from fusion_backend.updating.checks import Catalog, Update
+from fusion_backend.runtime.state.buffers import Buffers
+from fusion_backend.runtime.state.in_place import InPlaceProgram
+from fusion_backend.updating.checks import Catalog
 from fusion_backend.updating.gate import Gate
-from fusion_backend.updating.patches import Write, writes_for
+from fusion_backend.updating.update import update_model
 
 if TYPE_CHECKING:
     import torch
@@ -39,8 +39,6 @@ if TYPE_CHECKING:
 
 _PROFILE_SECONDS = 0.25
 _PROFILE_RUNS = range(3, 200)
-# The attributes that a new binding replaces. Each is whole by itself, as a call may read any one.
-_OF_THE_WEIGHTS = ("_symbol", "_context", "_program", "_verifier", "_run_known")
 
 
 class FusedModel:
@@ -60,15 +58,14 @@ class FusedModel:
         self._public_symbol: Callable[[], Symbol | None] = weakref.ref(symbol)
         self._interface = interface = symbol._interface
         self._context = context or Context(config.resolve(options), symbol._shape_check())
-        self._program = Program(
-            symbol._graph, self._context, native=symbol._is_native, allows=interface.limits.allows
-        )
+        self._program = self._make_program()
         self._verifier = None
         if self._context.options.verify and symbol._is_native:
             from fusion_backend.checking.verification import Verifier  # which needs torch
 
+            assert isinstance(self._program, Program)
             self._verifier = Verifier(symbol._graph, self._program, self._context)
-        self._state = [array.copy() for array in (interface.state if state is None else state)]
+        self._buffers = Buffers(interface.state if state is None else state)
         self._state_lock = LockPerProcess()  # which an update holds too
         self._gate = Gate()
         self._complain()
@@ -87,7 +84,7 @@ class FusedModel:
         try:
             outputs = self._run_known(tensors)
         except (native.IdError, native.NotFiniteError) as error:
-            outputs = self._after_fault(error, tensors)
+            outputs = self._after_fault(error, tensors, version)
         if outputs is None or self._gate.version != version & -2:
             outputs = self._run_and_update(tensors)
         return self._build(outputs)
@@ -161,11 +158,11 @@ class FusedModel:
                 "the weights must be a mapping by name, or the path of a safetensors file, "
                 f"not {type(weights).__name__}"
             )
-        self._update(weights, {})
+        update_model(self, weights, {})
 
     def update_rows(self, name: str, ids: Any, rows: Any) -> None:
         """Like `update_weights` for the rows `ids` of one table, and at the cost of those rows."""
-        self._update({}, {name: (ids, rows)})
+        update_model(self, {}, {name: (ids, rows)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `load`, with no machine and no pickle in it. Writing is atomic."""
@@ -186,64 +183,35 @@ class FusedModel:
         symbol, state = self._snapshot()
         return type(self), (symbol, self._options, state)
 
+    def _make_program(self) -> Program | InPlaceProgram:
+        graph, interface, is_native = self._symbol._graph, self._interface, self._symbol._is_native
+        bind = functools.partial(
+            Program, context=self._context, native=is_native, allows=interface.limits.allows
+        )
+        if interface.state and is_native and not self._context.options.verify:
+            with contextlib.suppress(Decline):
+                return InPlaceProgram(graph, interface.updates, len(interface.limits.inputs), bind)
+        return bind(graph)
+
     def _snapshot(self) -> tuple["Symbol", list[Array]]:
         """The weights and the state of one moment, which no later call or update changes."""
         with self._state_lock():
-            return self.symbol, [array.copy() for array in self._state]
+            return self.symbol, self._buffers.committed()
 
     @cached_property
     def _catalog(self) -> Catalog:
         return Catalog(self._symbol)
 
-    def _update(
-        self,
-        values: Mapping[str, Any],
-        rows: Mapping[str, tuple[Any, Any]],
-        warm: Callable[["FusedModel"], object] = lambda model: None,
-    ) -> None:
-        """Rows are written in place where they can be. All else takes a new binding.
+    def _beside(self, symbol: "Symbol") -> "FusedModel":
+        """A binding of the same model with other weights. It works on our state."""
+        other = FusedModel(symbol, self._options, (), self._context.for_other_weights())
+        other._buffers = self._buffers
+        return other
 
-        That is made beside the one that serves, and `warm` may call it before it takes over.
-        """
-        update = self._catalog.check(values, rows)
-        with self._state_lock(), remaking.explained(update):
-            bound, pending = self, update.only(self._catalog.read)
-            while True:
-                with building:
-                    writes = self._writes_for(bound, pending.rows)
-                    rest = pending.only({*pending.values, *pending.rows} - writes.keys())
-                    if not (rest.values or rest.rows):
-                        return self._commit(bound, [*itertools.chain(*writes.values())], update)
-                graph = remaking.remaker(bound._symbol, self._context, rest).graph()
-                symbol = dataclasses.replace(bound._symbol, _graph=graph)
-                bound = FusedModel(symbol, self._options, (), self._context.for_other_weights())
-                del symbol  # or it would count as one that shares the arrays
-                bound._state, pending = self._state, pending.only(writes)
-                warm(bound)
-
-    def _writes_for(self, bound: "FusedModel", rows: Mapping[str, Rows]) -> dict[str, list[Write]]:
-        if not rows or self._verifier:  # which has programs of its own
-            return {}
-        remaker = remaking.remaker(bound._symbol, self._context, Update({}, rows))
-        symbols, has_torch_ops = (bound._symbol, self._symbol), bool(bound._program.torch_ops)
-        return writes_for(symbols, bound._context, remaker, has_torch_ops)
-
-    def _commit(self, bound: "FusedModel", writes: list[Write], update: Update) -> None:
-        state = list(self._state)
-        for name, place in self._catalog.state.items():
-            if name in update.values:
-                state[place] = update.values[name].copy()
-            elif name in update.rows:
-                writes.append(Write(state[place], *update.rows[name]))
-        changes = {name: vars(bound)[name] for name in _OF_THE_WEIGHTS}
-
-        def change() -> None:
-            for array, index, values in writes:
-                array[index] = values
-            vars(self).update(changes, _state=state, _public_symbol=lambda: None)
-
-        # With no write, a call that is under way may end on the weights that it began with.
-        self._gate.write(change) if writes else change()
+    def _take_over(self, other: "FusedModel") -> None:
+        """In one step. Each attribute is whole by itself, as a call under way may read any one."""
+        names = "_symbol", "_context", "_program", "_verifier", "_run_known"
+        vars(self).update({name: vars(other)[name] for name in names}, _public_symbol=lambda: None)
 
     def _call_flat(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """A call with no structure: from a tensor for each of `inputs` to the graph's outputs."""
@@ -251,17 +219,21 @@ class FusedModel:
         try:
             outputs = self._run_known(tensors)
         except (native.IdError, native.NotFiniteError) as error:
-            outputs = self._after_fault(error, tensors)
+            outputs = self._after_fault(error, tensors, version)
         if outputs is not None and self._gate.version == version & -2:
             return outputs
         with self._blaming_inputs():
             return self._run_and_update(tensors)
 
-    def _after_fault(self, error: Exception, tensors: Sequence[Any]) -> list[Any]:
+    def _after_fault(
+        self, error: Exception, tensors: Sequence[Any], version: int
+    ) -> list[Any] | None:
         """Report a bad id, or rerun in float32 an int8 call that met a NaN.
 
-        The model has no state, so a rerun is safe.
+        The model has no state, so a rerun is safe. None if a write of rows may be the cause.
         """
+        if self._gate.version != version & -2:
+            return None
         if isinstance(error, native.IdError):
             raise explain(error) from None
         return self._run(tensors, emulate=True)
@@ -297,38 +269,46 @@ class FusedModel:
         checked, sizes = limits.check(tensors), {} if found is None else found
 
         def run() -> list[Any]:
-            values = [*tensors, *self._state]
+            self._buffers.roll_back()
+            values, program = [*tensors, *self._buffers.arrays], self._program
             sizes.clear()
             sizes.update(checked)
             if timings is not None:
                 timings.clear()
             elif self._verifier:
                 return self._verifier.run(values, sizes, as_torch)
-            program = self._program.emulation if emulate else self._program
-            return program.run(values, sizes, as_torch, timings)
+            if isinstance(program, InPlaceProgram):
+                return program.run(values, sizes, as_torch, timings, self._buffers)
+            return (program.emulation if emulate else program).run(values, sizes, as_torch, timings)
 
         try:
-            return self._gate.read(run)
+            with self._holding_state():
+                return self._gate.read(run)
         except native.IdError as error:
             raise explain(error) from None
 
     def _run_and_update(self, tensors: Sequence[Any]) -> list[Any]:
-        with self._state_lock() if self._state else contextlib.nullcontext():
-            outputs = self._run(tensors)
-            # The state changes in one step, so Ctrl-C, a fork or a save never sees half of that.
-            updates, nodes = self._interface.updates, self._symbol._graph.inputs
-            numbered = enumerate(self._state, len(tensors))
-            state = [np.empty_like(x) if index in updates else x for index, x in numbered]
-            targets = [*tensors, *state]
-            for index in updates:
-                require_changeable(index, targets, [node.name for node in nodes])
+        if not (updates := self._interface.updates):
+            return self._run(tensors)
+        with self._holding_state():
+            outputs, nodes, buffers = self._run(tensors), self._symbol._graph.inputs, self._buffers
+            for index in filter(len(tensors).__gt__, updates):
+                require_changeable(index, tensors, [node.name for node in nodes])
             for index, output in updates.items():
-                target, value = targets[index], outputs[output]
+                if (value := outputs[output]) is None:  # it was written in place
+                    continue
+                if (place := index - len(tensors)) >= 0:
+                    buffers.replace(place, target := np.empty_like(buffers.arrays[place]))
+                else:
+                    target = tensors[index]
                 if nodes[index].dtype == "bfloat16":  # which torch hands to NumPy as raw words
                     target, value = as_raw_bits(target), as_raw_bits(value)
                 write_back(target, value)
-            self._state = state
+            buffers.commit()  # so Ctrl-C, a fork or a save never sees half of a change
         return outputs
+
+    def _holding_state(self) -> contextlib.AbstractContextManager[Any]:
+        return self._state_lock() if self._buffers.arrays else contextlib.nullcontext()
 
     def _complain(self) -> None:
         """Of what runs in torch: with an error under `strict`, else only if it is a surprise."""

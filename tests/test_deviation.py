@@ -177,7 +177,7 @@ def test_state_is_judged_and_left_as_it_was():
     x, model = torch.randn(64, 32), Lambda(forward, network(offset=300), torch.zeros(64, 8))
     fast = fb.optimize(model, x, precision="bfloat16")
     assert fast.report().deviation.is_large
-    assert not fast._state[0].any()
+    assert not fast._buffers.committed()[0].any()
 
 
 def test_large_data_is_measured_in_part(monkeypatch):

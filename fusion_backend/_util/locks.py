@@ -17,13 +17,16 @@ os.register_at_fork(
 
 
 class LockPerProcess:
-    """`with lock():`. A fork does not wait for it, so what it guards must change in one step."""
+    """`with lock():`. A fork does not wait for it, so what it guards must change in one step.
+
+    It is reentrant, so that a signal's handler may save a model that is in a call.
+    """
 
     def __init__(self) -> None:
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.RLock] = {}
 
-    def __call__(self) -> threading.Lock:
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+    def __call__(self) -> "threading.RLock":
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
 
 class cached_property(Generic[_T]):

@@ -12,6 +12,7 @@ from fusion_backend.cli.writing import check_target
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.model import FusedModel
 from fusion_backend.symbol import Symbol
+from fusion_backend.updating.update import update_model
 
 # It is never called, and no variable may change what is saved.
 _OPTIONS = {"fold_budget_mb": 0, "strict": False, "tune": False}
@@ -63,7 +64,7 @@ def _apply_deltas(fast: FusedModel, files: Sequence[Path]) -> Lineage:
             raise FusionError(f"delta {lineage.sequence + 1} is missing before {numbered[number]}")
         delta = artifact.read_delta(numbered[number])
         try:
-            fast._update(delta.weights, delta.rows)
+            update_model(fast, delta.weights, delta.rows)
         except InputError as error:
             raise FusionError(f"{numbered[number]}: {error}") from None
         lineage = lineage._replace(sequence=number)

@@ -67,6 +67,8 @@ def _prod(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
 def _ragged_bag(
     weight: Tensor, ids: Tensor, offsets: Tensor, scales: Any = None, **attrs: Any
 ) -> Tensor:
+    if not weight.shape[1]:  # on which torch's weighted bags fail
+        return _ragged_bag(weight.new_zeros(len(weight), 1), ids, offsets, scales, **attrs)[:, :0]
     return functional.embedding_bag(
         ids,
         weight,

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from fusion_backend._util.locks import cached_property
 from fusion_backend.graph.listing import listing
-from fusion_backend.graph.node import Node
+from fusion_backend.graph.node import Node, reads_if_used
 
 
 class Graph:
@@ -68,7 +68,7 @@ class Graph:
 
     def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node | None]) -> "Graph":
         """A graph with `rule(node, its new inputs)` for each node. None keeps the node."""
-        return Graph(self._inputs, self.replay(self._inputs, rule))
+        return Graph(self._inputs, self.replay(self._inputs, reads_if_used(rule)))
 
     def replay(
         self, inputs: Sequence[Node], rule: Callable[[Node, tuple[Node, ...]], Node | None]

@@ -159,3 +159,17 @@ def noting_reads() -> Iterator[list[Node]]:
         yield reads
     finally:
         _reads.reset(token)
+
+
+def reads_if_used(rule: Callable[..., Node | None]) -> Callable[..., Node | None]:
+    """`rule`, whose reads are noted only where it makes a node. If not, it relied on no value."""
+    if (reads := _reads.get()) is None:
+        return rule
+
+    def noted(*arguments: Any) -> Node | None:
+        count = len(reads)
+        if (made := rule(*arguments)) is None:
+            del reads[count:]
+        return made
+
+    return noted

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,10 +11,12 @@ from fusion_backend._util.decline import require
 from fusion_backend.graph.node import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Patch: TypeAlias = Callable[..., tuple[Array, Any, Array] | None]
 
 _BY_NAME: dict[str, Callable[..., Array]] = {}
 _NAMES: dict[Callable[..., Array], str] = {}
 _ROWWISE: dict[Callable[..., Array], int] = {}
+_PATCHES: dict[Callable[..., Array], Patch] = {}
 
 
 def recipe(name: str) -> Callable[[_Function], _Function]:
@@ -39,6 +41,26 @@ def rowwise(sources: int) -> Callable[[_Function], _Function]:
         return function
 
     return register
+
+
+def patched_by(patch: Patch) -> Callable[[_Function], _Function]:
+    """For a function that packs rows into another layout: how to change some of them there.
+
+    `patch` gets the packed array, the ids, those rows of each source, and the function's keywords.
+    It returns a view of the array, an index and the values to put there, or None if it cannot.
+    """
+
+    def register(function: _Function) -> _Function:
+        _PATCHES[function] = patch
+        return function
+
+    return register
+
+
+def patch_of(function: Callable[..., Array]) -> Patch | None:
+    bound = _as_partial(function)
+    patch = _PATCHES.get(bound.func)
+    return patch and functools.partial(patch, **bound.keywords)
 
 
 @dataclass(frozen=True, eq=False)

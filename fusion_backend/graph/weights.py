@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fusion_backend.graph.graph import Graph
-from fusion_backend.graph.node import Array, Node, Recipe
+from fusion_backend.graph.node import Array, Node, Recipe, noting_reads
 from fusion_backend.ops import dtypes
 from fusion_backend.ops.dims import Shape
 
@@ -59,7 +59,7 @@ def computed(
 ) -> Node:
     """Like `derived`, but computed now and held. `value` is the result, if that is at hand."""
     if value is None:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), noting_reads():  # the recipe accounts for these
             value = function(*(source.value for source in sources))
     array = dtypes.encoded(value, dtype or value.dtype.name)
     name, recipe = sources[0].name if name is None else name, Recipe(function, sources, note)

@@ -30,6 +30,7 @@ class Context:
         self.notes: list[str] = []  # for the report
         self.check_shapes = check_shapes  # before each plan, of a graph from a file
         self.graphs: list[Graph] = []  # the lowered ones that its programs run
+        self.inspected: list[Node] = []  # the constants on whose values their rewrites may rely
         self._cache: dict[Hashable, Any] = {}
 
     @property
@@ -68,7 +69,7 @@ class Context:
     def for_other_weights(self) -> "Context":
         """A copy with our options, arenas and tuned choices, and nothing made of weights."""
         other = copy.copy(self)
-        other.notes, other.graphs, other._cache = [], [], {}
+        other.notes, other.graphs, other.inspected, other._cache = [], [], [], {}
         return other
 
     def on_trial(self) -> "Context":

@@ -17,6 +17,7 @@ from fusion_backend.errors import ArtifactError
 from fusion_backend.model import FusedModel
 from fusion_backend.serving.files import Stamp, stamp_of
 from fusion_backend.serving.refusal import log
+from fusion_backend.updating.update import update_model
 
 
 class Deltas:
@@ -79,7 +80,7 @@ class Deltas:
 
     def _apply(self, file: str, delta: Delta) -> None:
         try:
-            self._model._update(delta.weights, delta.rows, self.warm)
+            update_model(self._model, delta.weights, delta.rows, self.warm)
         except Exception as error:
             self._refuse(file, "invalid", str(error) or repr(error))
             return

@@ -8,6 +8,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from fusion_backend.calling.definition import Definition, live_definitions
 from fusion_backend.graph import Array, Graph, Node
+from fusion_backend.graph.node import Formula
+from fusion_backend.graph.recipes import patch_of
 from fusion_backend.graph.remaking import Remaker, identity
 from fusion_backend.graph.weights import constants_of, with_ancestors
 from fusion_backend.ops import ALL_OPS, LOOKUPS
@@ -17,6 +19,8 @@ from fusion_backend.runtime.context import Context
 _READ_AT_EACH_CALL = dict.fromkeys(LOOKUPS, ("weight", "weight_scales")) | {
     "index": ("input",),
     "gather": ("input",),
+    "linear": ("weight", "bias"),
+    "linear_topk": ("operands",),
 }
 
 
@@ -52,6 +56,7 @@ def writes_for(
     ]
 
     refused = {x for graph in context.graphs for x in _built_into_plans(graph, remaker)}
+    refused.update(*map(remaker.changes, context.inspected))
     if has_torch_ops:  # which keep their own copy of a constant that is computed on demand
         lowered = (x for graph in context.graphs for x in constants_of(graph))
         refused.update(*(remaker.changes(x) for x in lowered if x._data is None))
@@ -64,11 +69,24 @@ def writes_for(
             for x in own
         )
         array = None if is_shared else _writable(node.value)
-        if array is None or not (rows := remaker.rows(node)):
+        if array is None or not (write := _write(node, array, remaker)):
             refused |= names
         else:
-            writes.setdefault(min(names), []).append(Write(array, *rows))
+            writes.setdefault(min(names), []).append(write)
     return {name: found for name, found in writes.items() if name not in refused}
+
+
+def _write(node: Node, array: Array, remaker: Remaker) -> Write | None:
+    if rows := remaker.rows(node):
+        return Write(array, *rows)
+    if (recipe := node._recipe) is None or isinstance(recipe.function, Formula):
+        return None
+    parts = [found for x in recipe.sources if remaker.changes(x) and (found := remaker.rows(x))]
+    patch = patch_of(recipe.function)
+    if not patch or len(parts) < len(recipe.sources) or len(remaker.changes(node)) > 1:
+        return None
+    place = patch(array, parts[0].ids, *(x.values for x in parts))
+    return place and Write(*place)
 
 
 def _writable(view: Array) -> Array | None:

@@ -28,9 +28,9 @@ def name_activations(graph: Graph) -> Graph:
     return graph.rewrite(lambda node, inputs: _activation(node.replace(inputs=inputs)))
 
 
-def _activation(node: Node) -> Node:
+def _activation(node: Node) -> Node | None:
     if node.op not in ("mul", "div") or node.dtype not in FLOATS:
-        return node
+        return None
     factor, others = _factors(node, _MAX_DEPTH)
     for x, gate in (others, others[::-1]) if len(others) == 2 else ():
         if x.shape != node.shape:
@@ -43,7 +43,7 @@ def _activation(node: Node) -> Node:
             found = _polynomial(curve.inputs[0], x, _MAX_DEPTH) or {}
             if found.keys() == wanted.keys() and all(is_near(found[n], wanted[n]) for n in found):
                 return apply("gelu", x, approximate=approximate)
-    return node
+    return None
 
 
 def _factors(node: Node, depth: int) -> tuple[float, list[Node]]:

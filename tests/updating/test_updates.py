@@ -20,7 +20,7 @@ from fusion_backend.updating.gate import Gate
 from tests.artifact.ranker import Ranker, columns
 from tests.differential.recorder import in_place_of_export
 from tests.graph.test_weights import IDS, Derives
-from tests.helpers import Lambda, needs_onednn, randomise
+from tests.helpers import LIBRARY, Lambda, needs_onednn, randomise
 
 SAMPLES = Path(__file__).parents[1] / "artifact"
 
@@ -112,6 +112,7 @@ def tables(function, **options):
 IN_PLACE = {
     "folded": lambda: tables(lambda x, table, layer: layer(table(x))),
     "bag": lambda: tables(lambda x, table, _: F.embedding_bag(x, table.weight)),
+    "scored": lambda: tables(lambda x, table, _: x.repeat(1, 16).float() @ table.weight.T),
     "indexed": lambda: tables(lambda x, table, _: table.weight[x]),
     "clipped": lambda: tables(lambda x, table, _: table(x), max_norm=1.5),
     "normalized": lambda: tables(lambda x, table, _: F.embedding(x, F.normalize(table.weight))),
@@ -168,6 +169,32 @@ def test_rows_in_a_low_precision(precision, backend):
     set_rows(fast, model, "tables.0.weight", [1, 2, 3])
     assert backend or fast._program is program
     assert_answers(fast, low(model), IDS, near=1e-6)
+
+
+@pytest.mark.parametrize("k", [10, 5000], ids=["top 10", "all scores"])
+@pytest.mark.parametrize("is_normalized", [False, True])
+def test_new_items_are_retrieved(k, is_normalized):
+    def retrieve(query, items):
+        return (query @ (F.normalize(items) if is_normalized else items).T).topk(k)
+
+    model, queries = Lambda(retrieve, torch.randn(5000, 40)), torch.randn(3, 40)
+    fast = capture(model, queries).bind()
+    fast(queries)
+    program, ids = fast._program, [4999, 0, 77]
+    model.part_0[ids] = 2 * queries
+    fast.update_rows("part_0", ids, 2 * queries)
+    assert fast._program is program or LIBRARY is None
+    assert fast(queries)[1][:, 0].tolist() == ids
+    torch.testing.assert_close(fast(queries)[0], model(queries)[0], rtol=1e-5, atol=1e-4)
+
+
+def test_a_number_that_a_rewrite_took_in_follows_its_row():
+    model = Lambda(
+        lambda x, w, scale: (x @ w.T * scale).topk(3)[0], torch.randn(5000, 8), torch.ones(1)
+    )
+    fast = capture(model, x := torch.randn(2, 8)).bind()
+    fast.update_rows("part_1", [0], model.part_1.fill_(-2))
+    assert_answers(fast, model, x)
 
 
 def test_the_last_row_for_an_id_counts():
@@ -349,6 +376,13 @@ def test_a_frozen_weight_takes_its_own_value_alone(function, reason, tmp_path):
     fast.update_weights(model.state_dict())
     with pytest.raises(fb.InputError, match=f"'part_0' cannot change: .*{reason}"):
         fast.update_weights({"part_0": torch.tensor(2.0)})
+    assert_answers(fast, model, x)
+
+
+def test_a_learned_number_after_a_layer_is_not_frozen():
+    parts = nn.Linear(4, 4), torch.tensor(0.5)
+    model, x = Lambda(lambda x, layer, gain: layer(x).sigmoid() * gain, *parts), torch.ones(2, 4)
+    (fast := capture(model, x).bind()).update_weights({"part_1": model.part_1.fill_(3)})
     assert_answers(fast, model, x)
 
 

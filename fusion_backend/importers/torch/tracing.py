@@ -5,6 +5,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -145,7 +146,8 @@ class Tracer:
         trace = Trace.of(converted, self.example.arguments, result)
         weights = trace.interface.weights
         for (read, _), probe in zip(replay.assumed, converted.probes, strict=True):
-            reason = f"the model reads its value into Python at {read}, so capture had to freeze it"
+            place = f"{Path(read.code.co_filename).name}, line {read.line}"  # a file will hold it
+            reason = f"the model reads its value into Python at {place}, so capture froze it"
             weights = freezing(weights, constants_of(Graph((), [probe])), reason)
         return dataclasses.replace(trace.with_interface(weights=weights), lost_reads=lost)
 

@@ -7,7 +7,9 @@ import numpy as np
 
 from fusion_backend import native
 from fusion_backend.graph import Array
+from fusion_backend.graph.recipes import patched_by, rowwise
 from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.layers.panels import rows_in_panels
 from fusion_backend.runtime.lowering.table import any_dtype, lowers
 from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import ShapeError, View
@@ -52,12 +54,21 @@ def _linear_topk(builder: PlanBuilder, unit: Unit) -> None:
         builder.bind(part, results[part.attrs["index"]])
 
 
+@rowwise(1)
 def _steps(table: Array) -> Array:
     """What a byte's unit is worth in each row. NaN marks a row that must always be scored."""
     peaks = np.maximum(table.max(1), -table.min(1))
     return np.where(peaks < _LARGEST_PEAK, np.maximum(peaks / 127, _LEAST_STEP), np.nan)
 
 
+def _rounded_rows(
+    panels: Array, ids: Array, rows: Array, steps: Array, width: int
+) -> tuple[Array, Any, Array]:
+    with np.errstate(all="ignore"):
+        return rows_in_panels(panels, ids, np.rint(rows / steps[:, None]).astype("int8"), width)
+
+
+@patched_by(_rounded_rows)
 def _rounded_panels(table: Array, steps: Array, width: int) -> Array:
     items, depth = table.shape
     count = -(-items // width)

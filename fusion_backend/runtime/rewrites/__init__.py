@@ -10,6 +10,7 @@ from functools import partial
 from fusion_backend.graph import Graph, Node, dims
 from fusion_backend.graph.consistency import Inconsistent, ShapeCheck, check_structure
 from fusion_backend.graph.graph import every_node
+from fusion_backend.graph.node import noting_reads
 from fusion_backend.graph.simplify import fold_amp_casts
 from fusion_backend.ops import ALL_OPS, QUANTIZERS
 from fusion_backend.runtime.context import Context
@@ -38,7 +39,10 @@ def prepare(
     """
     graph = open_fused_nodes(graph, safe=safe) if native else opened(graph, lambda node: None)
     for rewrite in _rewrites(graph, context, native, safe, emulate):
-        graph = rewrite(graph)
+        with noting_reads() as reads:
+            graph = rewrite(graph)
+        if context:
+            context.inspected += reads
         if VERIFY:
             verify(graph)
     if context:

@@ -1,7 +1,10 @@
 """Our own kernel for a layer that is rows times constant weights."""
 
+from typing import Any
+
 from fusion_backend import native
 from fusion_backend.graph import Array, Node
+from fusion_backend.graph.recipes import patched_by
 from fusion_backend.onednn import Layout
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
@@ -40,6 +43,13 @@ def own_panels(builder: PlanBuilder, weight: Node) -> View:
     return builder.view(builder.context.packed(_pack, weight, width=native.panel_width()))
 
 
+def rows_in_panels(panels: Array, ids: Array, rows: Array, width: int) -> tuple[Array, Any, Array]:
+    """Where some rows of a matrix lie in its panels, as `patched_by` wants it."""
+    index = ids // width, slice(None), ids % width
+    return panels.reshape(len(panels), -1, width), index, rows.reshape(len(rows), -1)
+
+
+@patched_by(rows_in_panels)
 def _pack(weight: Array, width: int) -> Array:
     columns, depth = weight.shape[:2]
     matrix, count = weight.reshape(columns, depth), -(-columns // width)

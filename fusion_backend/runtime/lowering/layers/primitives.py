@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fusion_backend import native
 from fusion_backend.errors import FusionError
 from fusion_backend.graph import Array, Node, dtypes
+from fusion_backend.graph.recipes import patched_by
 from fusion_backend.onednn import (
     Arg,
     Implementation,
@@ -23,6 +24,7 @@ from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.layers import epilogue as epilogues
 from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
 from fusion_backend.runtime.lowering.layers.layer import Layer
+from fusion_backend.runtime.lowering.layers.panels import panel_geometry, rows_in_panels
 from fusion_backend.runtime.lowering.layers.post_ops import Bound, translate
 from fusion_backend.runtime.sizes import is_open, traced
 from fusion_backend.runtime.views import View
@@ -50,6 +52,18 @@ def packed(builder: PlanBuilder, weight: Node, layout: Layout) -> View:
     return builder.view(builder.context.packed(_pack, weight, **settings))
 
 
+def _packed_rows(
+    packed: Array, ids: Array, rows: Array, layout: Layout, **others: Any
+) -> tuple[Array, Any, Array] | None:
+    is_plain = layout.dtype == "float32" and len(layout.shape) == 2
+    if not (geometry := is_plain and panel_geometry(layout)):
+        return None
+    (count, depth, width), (step, *_) = geometry
+    panels = packed.reshape(-1)[: count * step].reshape(count, step)[:, : depth * width]
+    return rows_in_panels(panels, ids, rows, width)
+
+
+@patched_by(_packed_rows)
 def _pack(weight: Array, layout: Layout, library: Library, threads: int) -> Array:
     packed = library.pack(weight.reshape(layout.shape), layout, threads)
     return packed.view(dtypes.numbers(layout.dtype))
