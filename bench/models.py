@@ -60,6 +60,41 @@ class DLRM(nn.Module):
         return torch.sigmoid(self.top(torch.cat([bottom, pairs], dim=1)))
 
 
+class Retrieval(nn.Module):
+    """The best items for each query. Near ties may swap two ids, so it returns their scores."""
+
+    def __init__(self, items: int, width: int, count: int) -> None:
+        super().__init__()
+        self.items, self.count = nn.Embedding(items, width), count
+
+    def forward(self, queries: Tensor) -> Tensor:
+        return (queries @ self.items.weight.T).topk(self.count).values
+
+
+class Tagger(nn.Module):
+    """A bidirectional LSTM that scores the tags of each token."""
+
+    def __init__(self, vocabulary: int, width: int, tags: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocabulary, width)
+        self.lstm = nn.LSTM(width, width, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(2 * width, tags)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.head(self.lstm(self.words(ids))[0])
+
+
+class UserTower(nn.Module):
+    """A matching model of torch-rechub, in a form that every exporter takes."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, model.mode = model, "user"
+
+    def forward(self, user: Tensor, history: Tensor) -> Any:
+        return self.model({"user": user, "history": history})
+
+
 class FirstOutput(nn.Module):
     """A Hugging Face model in a form that every exporter takes."""
 
@@ -138,6 +173,16 @@ def rechub(architecture: str, table_rows: Sequence[int]) -> nn.Module:
     }
     layers = {"dims": [256, 128], "dropout": 0.2, "activation": "relu"}
     return randomised(getattr(ranking, architecture)(*arguments[architecture], layers))
+
+
+def gru4rec(rows: int, width: int) -> nn.Module:
+    """That of torch-rechub, with its two layers."""
+    from torch_rechub.basic.features import SequenceFeature, SparseFeature
+    from torch_rechub.models.matching import GRU4Rec
+
+    user, item = ([SparseFeature(name, rows, width)] for name in ("user", "item"))
+    history = [SequenceFeature("history", rows, width, "concat", shared_with="item")]
+    return UserTower(randomised(GRU4Rec(user, history, item, [], {"dims": [128, width]})))
 
 
 def pretrained(

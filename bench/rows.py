@@ -119,6 +119,21 @@ WORKLOADS = {
         lambda: models.randomised(models.DLRM(DLRM_TABLES)),
         partial(inputs.dense_and_ids, table_rows=DLRM_TABLES),
     ),
+    "retrieval": Workload(
+        partial(models.Retrieval, 1_000_000, 64, 100),
+        lambda rng, batch: inputs.normal(rng, (batch, 64)),
+    ),
+    "gru4rec": Workload(
+        partial(models.gru4rec, 100_000, 64),
+        lambda rng, batch, length: (
+            rng.integers(100_000, size=batch),
+            rng.integers(100_000, size=(batch, length)),
+        ),
+    ),
+    "tagger": Workload(
+        lambda: models.randomised(models.Tagger(30_000, 128, 17)),
+        lambda rng, batch, length: (rng.integers(30_000, size=(batch, length)),),
+    ),
     "minilm": text(MINILM),
     "embed": Workload(
         partial(models.pretrained, MINILM, head=models.MeanPooled),
@@ -195,6 +210,14 @@ SETS: dict[str, tuple[list[Row], tuple[str, ...]]] = {
             Row("rerank", (4, 24), _BY_8, largest=(8, 512), label=""),
         ],
         ("fusion", "onnxruntime", "openvino", "ctranslate2"),
+    ),
+    "retrieval": (
+        [
+            *batches("retrieval", 1, 16),
+            *(Row("gru4rec", (batch, 50)) for batch in (1, 256)),
+            *(Row("tagger", (batch, 32)) for batch in (1, 256)),
+        ],
+        ("fusion", "eager", "onnxruntime"),
     ),
     "scaling": (
         [

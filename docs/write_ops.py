@@ -20,8 +20,8 @@ Capture turns these {count} ATen operators, and their in-place forms, into our o
 {operators}
 
 Any other operator runs in torch, between native segments. So does a call that we have no kernel
-for, such as a float64 layer or a norm of order 3. `fast.report().torch_ops` gives each with its
-reason.
+for, such as a float64 layer or a bicubic `grid_sample`. `fast.report().torch_ops` gives each with
+its reason.
 
 ## Our ops
 

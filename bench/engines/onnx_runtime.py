@@ -25,6 +25,11 @@ def export_onnx(task: Task, path: Path) -> None:
     torch.onnx.export(program, f=path, external_data=False)
 
 
+def export_recurrent(task: Task, path: Path) -> None:
+    """The TorchScript exporter keeps a recurrent layer whole, for ONNX Runtime's own kernel."""
+    torch.onnx.export(task.model, as_tensors(task.example), str(path), dynamo=False)
+
+
 def export_fused_bert(task: Task, path: Path) -> None:
     """ONNX Runtime's transformer optimizer finds attention only in this one kind of export."""
     from onnxruntime.transformers.optimizer import optimize_model
@@ -98,7 +103,10 @@ def is_bert(task: Task) -> bool:
 
 
 def exported(task: Task) -> Path:
-    export = export_fused_bert if is_bert(task) else export_onnx
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in task.model.modules())
+    export = (
+        export_fused_bert if is_bert(task) else export_recurrent if is_recurrent else export_onnx
+    )
     return written_once(task.file(f".{export.__name__}.onnx"), partial(export, task))
 
 

@@ -11,7 +11,7 @@ from fusion_backend.artifact import container, provenance, texts, unrecorded
 from fusion_backend.artifact.container import Contents, StrPath, naming
 from fusion_backend.artifact.deltas import decode_lineage
 from fusion_backend.artifact.graphs import GraphReader, encode_graph
-from fusion_backend.artifact.signature import decode_interface, encode_interface
+from fusion_backend.artifact.signature import decode_interface, encode_interface, oldest_version
 from fusion_backend.artifact.values import Json, decode, encode, expect, part, typed
 from fusion_backend.artifact.weights import WeightWriter, decode_constant
 from fusion_backend.calling.definition import NONE, Definition, Lineage
@@ -87,7 +87,8 @@ def save(
             document["text"] = texts.encode_text(interface.text, weights)
         text = json.dumps(document, separators=(",", ":"), allow_nan=False)
         # A file has the oldest version that can express it, so that older releases read it too.
-        version = max((OPS[x.op].since for x in every_node(graph) if x.op in OPS), default=1)
+        needed = (OPS[x.op].since for x in every_node(graph) if x.op in OPS)
+        version = max([oldest_version(interface), *needed])
         version = max(version, texts.SINCE) if interface.text else version
         metadata = {"version": str(version), "precision": _precision(graph), "model": text}
         if lineage:

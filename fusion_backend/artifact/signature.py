@@ -19,6 +19,7 @@ from fusion_backend.calling.arguments import (
     Fields,
     Frozen,
     Items,
+    Jagged,
     Tensor,
     same_value,
 )
@@ -74,6 +75,12 @@ def encode_interface(
         "state": [weights.key(constant(array, x.dtype, x.name)) for x, array in buffers],
         "attributes": {name: encode_shown(x) for name, x in interface.attributes.items()},
     }
+
+
+def oldest_version(interface: Interface) -> int:
+    """The first version of the format that can say how the model is called."""
+    leaves = (leaf for x in interface.arguments.given.values() for leaf in _leaves(x))
+    return 2 if any(isinstance(leaf, Jagged) for leaf in leaves) else 1
 
 
 def decode_interface(entry: Json, graph: Graph, constants: Mapping[str, Node]) -> Interface:
@@ -169,6 +176,8 @@ def _encode_argument(argument: Argument, arguments: Arguments) -> Json:
         content["items"] = [_encode_argument(x, arguments) for x in argument.items]
     elif isinstance(argument, Fields):
         content["fields"] = {k: _encode_argument(x, arguments) for k, x in argument.fields.items()}
+    elif isinstance(argument, Jagged):
+        content |= {"keys": list(argument.keys), "weighted": argument.is_weighted}
     elif isinstance(argument, Entries):
         content["entries"] = [
             [values.encode(plain_key(key)), _encode_argument(x, arguments)]
@@ -192,6 +201,9 @@ def _decode_argument(entry: Json) -> Argument:
     if kind == "fields":
         fields = part(content, "fields", dict)
         return Fields(name, {key: _decode_argument(x) for key, x in fields.items()})
+    if kind == "jagged":
+        keys = tuple(typed(key, str, "a key") for key in part(content, "keys", list))
+        return Jagged(name, keys, part(content, "weighted", bool))
     expect(kind == "entries", f"{kind!r} is not a kind of argument")
     entries = {values.decode(k): _decode_argument(x) for k, x in part(content, "entries", list)}
     absent = frozenset(values.decode(content["absent"]))
@@ -200,11 +212,11 @@ def _decode_argument(entry: Json) -> Argument:
 
 
 def _leaves(argument: Argument) -> Iterator[Argument]:
-    if isinstance(argument, Tensor | Frozen):
+    if isinstance(argument, Tensor | Frozen | Jagged):
         yield argument
-    elif isinstance(argument, Items):
+    if isinstance(argument, Items):
         yield from (leaf for item in argument.items for leaf in _leaves(item))
-    else:
+    elif not isinstance(argument, Tensor | Frozen):
         parts = argument.entries if isinstance(argument, Entries) else argument.fields
         yield from (leaf for item in parts.values() for leaf in _leaves(item))
 

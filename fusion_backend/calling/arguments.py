@@ -131,7 +131,53 @@ class Fields:
             part.read(getattr(value, attribute), tensors)
 
 
-Argument: TypeAlias = Tensor | Frozen | Items | Entries | Fields
+@dataclass(frozen=True)
+class Jagged:
+    """TorchRec's KeyedJaggedTensor, or a mapping with its `lengths`, `values` and any `weights`."""
+
+    name: str
+    keys: tuple[str, ...]
+    is_weighted: bool
+
+    @cached_property
+    def fields(self) -> Mapping[str, Tensor]:
+        parts = ("lengths", "values", "weights")[: 2 + self.is_weighted]
+        return {part: Tensor(f"{self.name}.{part}") for part in parts}
+
+    def read(self, value: Any, tensors: list[Any]) -> None:
+        """The lengths get a row for each key."""
+        parts = value if isinstance(value, Mapping) else self._parts(value)
+        if (parts.get("weights") is not None) != self.is_weighted:
+            how = "lacks" if self.is_weighted else "has"
+            raise InputError(f"input {self.name!r} {how} weights, unlike the example")
+        if missing := [part for part in self.fields if not is_tensor(parts.get(part))]:
+            raise InputError(f"input {self.name!r} lacks the tensor {missing[0]!r}")
+        lengths, *rest = (parts[part] for part in self.fields)
+        if lengths.ndim == 1 and self.keys:
+            batch, spare = divmod(lengths.shape[0], len(self.keys))
+            if spare:
+                raise InputError(
+                    f"input {self.name!r} has {len(lengths)} lengths for {len(self.keys)} keys"
+                )
+            lengths = lengths.reshape(len(self.keys), batch)
+        tensors += lengths, *rest
+
+    def _parts(self, value: Any) -> dict[str, Any]:
+        if not hasattr(value, "variable_stride_per_key"):
+            kind = type(value).__name__
+            raise InputError(f"input {self.name!r} must be a KeyedJaggedTensor, not {kind}")
+        if tuple(value.keys()) != self.keys:
+            raise InputError(
+                f"input {self.name!r} has the keys {value.keys()}, and the example had "
+                f"{list(self.keys)}. Its method `permute` picks and orders them"
+            )
+        if value.variable_stride_per_key() or value.inverse_indices_or_none():
+            raise InputError(f"input {self.name!r} must have one batch size for all its keys")
+        weights = value.weights_or_none()
+        return {"lengths": value.lengths(), "values": value.values(), "weights": weights}
+
+
+Argument: TypeAlias = Tensor | Frozen | Items | Entries | Fields | Jagged
 
 
 @dataclass(frozen=True, repr=False)

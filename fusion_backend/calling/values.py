@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from fusion_backend.calling.arguments import Argument, Arguments, Entries, Frozen, Items, Tensor
+from fusion_backend.calling.arguments import (
+    Argument,
+    Arguments,
+    Entries,
+    Frozen,
+    Items,
+    Jagged,
+    Tensor,
+)
 from fusion_backend.calling.shapes import Limits, TensorSpec
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Array, dims, dtypes
@@ -99,4 +107,5 @@ def _filled(argument: Argument, supply: Iterator[Any]) -> Any:
         return [_filled(item, supply) for item in argument.items]
     if isinstance(argument, Entries):
         return {key: _filled(entry, supply) for key, entry in argument.entries.items()}
-    return SimpleNamespace(**{key: _filled(x, supply) for key, x in argument.fields.items()})
+    fields = {key: _filled(x, supply) for key, x in argument.fields.items()}
+    return fields if isinstance(argument, Jagged) else SimpleNamespace(**fields)

@@ -80,6 +80,15 @@ def _ragged_bag(
     )
 
 
+def _sliced_bag(weight: Tensor, ids: Tensor, offsets: Tensor, *scales: Tensor, **attrs: Any) -> Any:
+    if offsets[0] < 0 or offsets[-1] > len(ids) or (offsets.diff() < 0).any():
+        raise IndexError("an offset is out of order, or not within the ids")
+    ids, *own = (x[offsets[0] : offsets[-1]] for x in (ids, *scales))
+    return _ragged_bag(
+        weight, ids, (offsets - offsets[0]).to(ids.dtype), *own, closed=True, **attrs
+    )
+
+
 def _bag(weight: Tensor, ids: Tensor, scales: Any = None, *, mode: str, skip: Any) -> Tensor:
     offsets = torch.arange(math.prod(ids.shape[:-1]), dtype=ids.dtype) * ids.shape[-1]
     scales = None if scales is None else scales.expand_as(ids).flatten()
@@ -199,12 +208,14 @@ BY_ATTRS: Mapping[str, Callable[..., Any]] = {
     "prod": _prod,
     "cdist": lambda x, y, order: torch.cdist(x, y, order),
     "scatter": _scatter,
+    "repeat_indices": torch.repeat_interleave,
     "pad": _pad,
     "gather": lambda x, index, axis: x.gather(axis, index),
     "index": _index,
     "embedding": lambda weight, ids: functional.embedding(ids, weight),
     "embedding_bag": _bag,
     "ragged_embedding_bag": _ragged_bag,
+    "sliced_ragged_embedding_bag": _sliced_bag,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "max_pool": lambda x, kernel, **attrs: _spatial("max_pool", len(kernel))(x, kernel, **attrs),

@@ -14,7 +14,7 @@ import numpy as np
 from fusion_backend.graph.build import result_dtype
 from fusion_backend.graph.graph import Graph, every_node, inner_graphs
 from fusion_backend.graph.node import Node
-from fusion_backend.ops import ALL_OPS, OPS, Op, dims, dtypes
+from fusion_backend.ops import ALL_OPS, COUNTERS, OPS, Op, dims, dtypes
 from fusion_backend.ops.entry import DTYPES, WHOLE, alike, check
 
 _MAX_ELEMENTS = 1 << 48
@@ -35,7 +35,7 @@ def check_structure(graph: Graph, free: Collection[str], ops: Mapping[str, Op] =
         names = dims.names_in([node.shape, node.attrs])
         if node.op == "nonzero" and not any(map(dims.is_from_data, node.shape[:1])):
             raise Inconsistent(f"node {node.name!r} (nonzero): its count needs a name of its own")
-        if "." in node.op or node.op in ("getitem", "nonzero") or node._fusion:
+        if "." in node.op or node.op in ("getitem", *COUNTERS) or node._fusion:
             known.update(name for name in names if dims.is_from_data(dims.Dim(name)))
         unknown = sorted(names - known)
         if why := f"nothing gives the size {unknown[0]}" if unknown else _fault(node, ops):

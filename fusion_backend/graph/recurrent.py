@@ -31,9 +31,12 @@ def recurrent_layer(
     **attrs: Any,
 ) -> list[Node]:
     """The output, laid out as `x` is, and the last of each of `states`."""
-    gates = apply("linear", x, weights.input, weights.input_bias)
+    input_bias, bias = weights.input_bias, weights.hidden_bias
+    if input_bias and bias and op != "gru":  # there the reset gate scales one and not the other
+        input_bias, bias = None, apply("add", input_bias, bias)
+    gates = apply("linear", x, weights.input, input_bias)
     gates = gates if batch_first else transpose(gates, 0, 1)
-    bias = weights.hidden_bias or constant(np.zeros(gates.shape[-1]), x.dtype)
+    bias = bias or constant(np.zeros(gates.shape[-1]), x.dtype)
     if weights.projection and not lengths:
         lengths = apply("full", dtype="int64", shape=gates.shape[:1], value=gates.shape[1])
     inputs = gates, weights.hidden, bias, *states, lengths, weights.projection

@@ -3,9 +3,12 @@
 Every input is taken to have the same number of rows, on axis 0. A value is then either the same
 for any batch, or has one axis along which each place belongs to one row. An op keeps that up if it
 carries the axis through untouched. A graph is refused unless every op is shown to do so.
+
+The rows that a mask of rows selects are a batch too. Their numbers pick each from its own row, and
+put it back there.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion_backend._util.decline import Decline, require
 from fusion_backend.graph.build import results_of
@@ -34,6 +37,7 @@ class _Rows:
     axis: int
     outer: Size = 1
     is_numbering: bool = False  # it holds each row's own number, as arange(batch) does
+    among: frozenset[str] = frozenset()  # the selection that it numbers, if not the whole batch
 
 
 class _Analysis:
@@ -45,6 +49,7 @@ class _Analysis:
             if not (isinstance(size, Dim) and size.is_name):
                 raise Decline(f"input {node.name!r} has no free number of rows")
             self._batch.add(size.text)
+        self._selections: set[str] = set()  # the names in `_batch` that count selected rows
         self._rows = dict.fromkeys(graph.inputs, _Rows(0))
 
     def run(self) -> None:
@@ -62,6 +67,7 @@ class _Analysis:
             rows, what = self._rows.get(node), f"the output {node.name or 'that is constant'}"
             require(not (rows and rows.is_numbering), f"{what} is a row's position in the batch")
             is_by_row = rows == _Rows(0) and self._size(node, 0) == _BATCH
+            is_by_row = is_by_row and not self._selection(node, 0)
             require(is_by_row, f"{what} does not have one row for each row of the inputs")
 
     def _follow(self, node: Node) -> _Rows | None:
@@ -71,6 +77,8 @@ class _Analysis:
         carriers = [(i, self._rows[x]) for i, x in enumerate(node.inputs) if x in self._rows]
         if node.dtype == dtypes.TUPLE and node.op in OPS:  # one result stands for all
             node = node.replace(shape=results_of(node)[0].shape)
+        if node.op == "nonzero" and carriers:
+            return self._selected(node, carriers[0][1])
         axes = self._batch_axes(node)
         if not (carriers or axes):
             return None
@@ -86,11 +94,14 @@ class _Analysis:
         if not carriers:
             if node.op == "arange" and (node.attrs["start"], node.attrs["step"]) == (0, 1):
                 require(size == _BATCH, "counts positions in the batch")
-                return _Rows(0, is_numbering=True)
+                return _Rows(0, is_numbering=True, among=self._selection(node, 0))
             require(node.op in ("full", "expand"), "counts positions in the batch")
             return _Rows(axes[0])
         if node.op == "reshape":
             return self._reshaped(node, carriers[0][1], axes[0], size)
+
+        if node.op == "scatter" and node.attrs["axis"] == axes[0]:
+            return self._put_back(node, axes[0])
 
         for place, rows in carriers:
             is_carried = self._destination(node, place, rows) == axes[0]
@@ -103,7 +114,25 @@ class _Analysis:
         if node.op == "scatter":  # an index with fewer rows writes to the first alone
             require(node.inputs[1] in self._rows, "writes by a row's position in the batch")
         first = carriers[0][1]
-        return _Rows(axes[0], first.outer, first.is_numbering and node.kind == "view")
+        return replace(first, axis=axes[0]) if node.kind == "view" else _Rows(axes[0], first.outer)
+
+    def _selected(self, node: Node, rows: _Rows) -> _Rows:
+        mask, count = node.inputs[0], str(node.shape[0])
+        is_of_rows = rows == _Rows(0) and len(mask.shape) == 1 and self._size(mask, 0) == _BATCH
+        require(is_of_rows and count not in self._batch, "selects across the rows")
+        self._batch.add(count)
+        self._selections.add(count)
+        return _Rows(0, is_numbering=True, among=self._selection(mask, 0))
+
+    def _put_back(self, node: Node, axis: int) -> _Rows:
+        numbers = _Rows(axis, is_numbering=True, among=self._selection(node, axis))
+        is_own = [self._rows.get(x) for x in node.inputs] == [_Rows(axis), numbers, _Rows(axis)]
+        are_rows = all(self._size(x, axis) == _BATCH for x in node.inputs)
+        require(is_own and are_rows, "works across the rows")
+        return _Rows(axis)
+
+    def _selection(self, node: Node, axis: int) -> frozenset[str]:
+        return frozenset(self._selections & names_in(node.shape[axis]))
 
     def _reshaped(self, node: Node, rows: _Rows, axis: int, size: Size) -> _Rows:
         """The rows stay where they are if as many elements as before lie outside them."""
@@ -111,7 +140,7 @@ class _Analysis:
         outer = quotient(around, self._product(node.shape[:axis]))
         if outer is None or quotient(size, outer) is None:
             raise Decline("spreads a row's elements over other rows")
-        return _Rows(axis, outer, rows.is_numbering)
+        return replace(rows, axis=axis, outer=outer)
 
     def _destination(self, node: Node, place: int, rows: _Rows) -> int | None:
         """The axis of the result that the rows of an input become."""
@@ -123,9 +152,10 @@ class _Analysis:
         if place == 0 and rows.axis in axes:  # x[arange(batch), ...] takes each row from itself
             place = 1 + axes.index(rows.axis)
             index = self._rows.get(node.inputs[place])
-            if not (
-                index and index.is_numbering and self._size(node.inputs[0], rows.axis) == _BATCH
-            ):
+            if not (index and index.is_numbering):
+                return None
+            is_whole = self._size(node.inputs[0], rows.axis) == _BATCH
+            if not is_whole or index.among != self._selection(node.inputs[0], rows.axis):
                 return None
             rows = index
         return OPS[node.op].axis(node, place, rows.axis)

@@ -125,6 +125,9 @@ def elementwise(formula: Formula, inputs: Sequence[Operand], out: Operand, threa
 def arange(start: int, step: int, out: Operand) -> Step:
     """int64."""
 
+def repeat_indices(repeats: Operand, out: Operand) -> Step:
+    """Source 0 of an IdError is a negative number of repeats, and source 1 a wrong total."""
+
 def nonzero(mask: Operand, out: Operand) -> Step:
     """A row of `out` [count, rank] for each element that holds. Another count raises."""
 
@@ -250,6 +253,8 @@ def embedding_bag(
     such start. Source 1 of an IdError is a start that is out of order or range, or a first
     start other than 0.
     """
+
+sliced_embedding_bag = embedding_bag  # but the first start may be anywhere
 
 def take(
     source: Operand,

@@ -30,6 +30,7 @@ POOLS = having("pool")
 LOOKUPS = having("lookup")  # which read rows of their `weight` by their `indices`
 QUANTIZERS = having("quantizer")  # the conversions to and from int8
 MOVERS = having("mover")  # they only move data: each result is an input's element, or padding
+COUNTERS = having("counter")  # the sum of their input is the length of their result
 ACCUMULATORS = having("accumulator")  # those that safe accumulation makes add in float64
 
 __all__ = ["ALL_OPS", "LOWERED_OPS", "OPS", "Kind", "Op", "Precision"]

@@ -1,5 +1,6 @@
 """Ops that read or write by index: in any tensor, or rows of a table."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -130,7 +131,25 @@ define(
     shape=_nonzero,
     axis=no_axis,
     results="int64",
+    traits="counter",
     meaning="A row of indices for each element that is true. Their count is a size of its own.",
+    since=2,
+)
+
+
+def _repeat_indices(claimed: AnyShape, repeats: AnyShape) -> AnyShape:
+    check_fit(len(repeats) == len(claimed) == 1, repeats)
+    return claimed
+
+
+define(
+    "repeat_indices",
+    "input:int64",
+    shape=_repeat_indices,
+    axis=no_axis,
+    results="int64",
+    traits="counter",
+    meaning="Each index i, input[i] times. Their count is a size of its own, unless it is given.",
     since=2,
 )
 
@@ -190,4 +209,15 @@ define(
     precision=Precision.FLOAT32_SUMS,
     traits="lookup accumulator",
     meaning="Bags start at `offsets`. With `closed`, the last offset is the end of the last bag.",
+)
+define(
+    "sliced_ragged_embedding_bag",
+    "weight indices:ids offsets:ids scales?",
+    _BAGS,
+    shape=functools.partial(_ragged_bag, closed=True),
+    axis=no_axis,
+    precision=Precision.FLOAT32_SUMS,
+    traits="lookup accumulator",
+    meaning="Bags lie between `offsets`. Ids before the first and after the last are not read.",
+    since=2,
 )

@@ -62,7 +62,8 @@ _int8_form("conv", f"input:bytes {_WEIGHTS}", _READS_BYTES, "float32")
 _TABLE = "weight:int8 weight_scales:float32 indices:ids"
 _int8_form("embedding", _TABLE, {}, "float32")
 _int8_form("embedding_bag", f"{_TABLE} scales:float32?", {}, "float32")
-_int8_form("ragged_embedding_bag", f"{_TABLE} offsets:ids scales:float32?", {}, "float32")
+for _bags in ("ragged_embedding_bag", "sliced_ragged_embedding_bag"):
+    _int8_form(_bags, f"{_TABLE} offsets:ids scales:float32?", {}, "float32")
 
 # A side with no parameters is float32.
 for _pool in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"):

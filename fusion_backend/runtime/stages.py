@@ -10,6 +10,7 @@ from typing import Any
 from fusion_backend import native
 from fusion_backend.graph import Graph, Node, dims
 from fusion_backend.graph.build import apply, cast
+from fusion_backend.ops import COUNTERS
 from fusion_backend.report import TimedStep
 from fusion_backend.runtime.batches import Batches
 from fusion_backend.runtime.context import Context
@@ -21,16 +22,18 @@ from fusion_backend.runtime.units import Unit
 
 
 def with_counts(graph: Graph) -> tuple[Graph, dict[Node, str]]:
-    """A node ahead of each `nonzero` that counts its mask, and the size which that count is."""
+    """A node ahead of each op such as `nonzero` that counts its results, and that size's name."""
     counts: dict[str, Node] = {}
 
     def count(node: Node, inputs: tuple[Node, ...]) -> None:
-        if node.op == "nonzero" and dims.names_in(size := node.shape[0]) - counts.keys():
-            axes = tuple(range(len(inputs[0].shape)))
-            total = apply("sum", cast(inputs[0], "int64"), axes=axes, keepdim=False)
+        size = node.shape[0] if node.op in COUNTERS else 0
+        if dims.is_from_data(size) and str(size) not in counts:
+            # A negative number of repeats is for the op itself to report.
+            each = cast(inputs[0], "int64") if node.op == "nonzero" else apply("relu", inputs[0])
+            total = apply("sum", each, axes=tuple(range(len(each.shape))), keepdim=False)
             counts[str(size)] = adopted(total, new_group(node))
 
-    if any(node.op == "nonzero" for node in graph.nodes):
+    if any(node.op in COUNTERS for node in graph.nodes):
         graph = graph.rewrite(count)
     return graph, {node: name for name, node in counts.items()}
 

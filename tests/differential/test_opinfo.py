@@ -34,7 +34,7 @@ REASONS = {
     "it reduces a scalar|it names an axis of a scalar": "a scalar",
     r"we have no ((?!float32)\w+) kernel for it": r"torch\.\1",
     r"(?:it sums|we do not interpolate) in ((?!float32)\w+)": r"torch\.\1",
-    r"we have no norm of order (?![12](\.0)?$|inf)|we have no matrix norm": "norm",
+    "we have no matrix norm": "norm",
     "we have no kernel for it": r"batch_norm.*torch\.float64",
     "it takes differences of differences": "diff",
     "torch's own kernels differ on a factor that is not whole": "upsample",

@@ -115,3 +115,34 @@ def test_seen_id_outside_the_table(bad):
     seen = torch.tensor([[1, 2, 3], [4, 5, bad]])
     with pytest.raises(IndexError, match=f"row 1, column 2: index {bad} is outside axis 1 of size"):
         fast(queries(2), seen)
+
+
+def test_equal_scores_do_not_bound_the_length_of_a_sort():
+    fast, scores = (
+        fb.optimize(lambda x: x.argsort(1, True), queries(2)),
+        torch.randn(3, 500).round(),
+    )
+    assert torch.equal(fast(scores), scores.argsort(dim=1, descending=True, stable=True))
+
+
+@pytest.mark.parametrize(
+    ("model", "ids", "message"),
+    [
+        (lambda x, i: x.repeat_interleave(i, 0), [4, -1], "repeats -1 is negative"),
+        (
+            lambda x, i: x.repeat_interleave(i, 0, output_size=2),
+            [2, 1],
+            "sum 3 is not the output's",
+        ),
+        (lambda x, i: x.index_add(0, i, x), [0, 2], "index 2 is outside axis 0 of size 2"),
+        (
+            lambda x, i: x.index_put((i, i), x[:, 0]),
+            [0, -3],
+            "index -3 is outside axis 0 of size 2",
+        ),
+    ],
+)
+def test_bad_index_of_a_feature_op(model, ids, message):
+    fast = fb.optimize(model, (queries(2), torch.tensor([1, 1])), dynamic_shapes={})
+    with pytest.raises(fb.InputError, match=message):
+        fast(queries(2), torch.tensor(ids))

@@ -26,7 +26,7 @@ from fusion_backend.importers.torch.aten.layers import training_error
 from fusion_backend.importers.torch.operators import Call, keep_in_torch, nodes_in, translate
 from fusion_backend.importers.torch.sizes import SYMBOLIC, Sizes
 from fusion_backend.importers.torch.snapshot import Snapshot
-from fusion_backend.ops import OPS
+from fusion_backend.ops import COUNTERS, OPS
 
 _NO_EFFECT = {
     "aten._assert_tensor_metadata.default",
@@ -114,6 +114,7 @@ class _Converter:
         updates = {index: len(outputs) + number for number, index in enumerate(changed)}
 
         graph = Graph(self._inputs.values(), [*outputs, *changed.values(), *self._effects])
+        graph = self._with_counters(graph)
         limits = Limits(self._specs, self._sizes.ranges, self._conditions(graph))
         stamped = graph.rewrite(
             lambda node, inputs: node.replace(inputs=inputs, **self._origins.get(node, {}))
@@ -121,6 +122,21 @@ class _Converter:
         squeezed = tuple(dict.fromkeys(self._squeezed))
         named = dict(self._snapshot.weights)
         return Converted(stamped, limits, updates, state, squeezed, tuple(probed), named)
+
+    def _with_counters(self, graph: Graph) -> Graph:
+        """A node that gives a size stays in the graph, though that size may be all that is read."""
+        counters = (node for node in reversed(self._origins) if node.op in COUNTERS)
+        first = {str(x.shape[0]): x for x in counters if dims.is_from_data(x.shape[0])}
+        while True:
+            unknown, missing = dict(first), []
+            for node in graph.nodes:
+                if node.op in COUNTERS:
+                    unknown.pop(str(node.shape[0]), None)
+                used = dims.names_in((node.shape, node.attrs)) if unknown else set()
+                missing += [unknown.pop(name) for name in sorted(used & unknown.keys())]
+            if not (missing := [node for node in missing if node not in graph.outputs]):
+                return graph
+            graph = Graph(graph.inputs, [*graph.outputs, *missing])
 
     def _bind_weights(self, changed: set[_Target]) -> tuple[Array, ...]:
         """Weights become constants. One that the model changes becomes an input: its state."""
@@ -169,6 +185,8 @@ class _Converter:
         if isinstance(value, (*SYMBOLIC, int, float)) and self._sizes.is_known(value):
             return self._sizes.number(value)
         args = self._read(node.args)
+        if str(target) == "aten.sym_size.int" and self._sizes.number(value) in self._mask_sizes:
+            return self._sizes.number(value)
         if target is operator.getitem:
             if isinstance(args[0], Node):
                 return self._sizes.type_of(value).emit("getitem", args[0], index=args[1])
@@ -227,6 +245,8 @@ class _Converter:
                 self._origins[node] = stamp
                 if node.op == "nonzero":
                     self._mask_sizes[node.shape[0]] = dims.product(node.inputs[0].shape)
+                elif node.op == "repeat_indices":  # whose count has no limit
+                    self._mask_sizes[node.shape[0]] = node.shape[0]
                 pending += node.inputs
 
 

@@ -14,11 +14,20 @@ import torch
 from torch import nn
 
 from fusion_backend.calling import arguments
-from fusion_backend.calling.arguments import Argument, Arguments, Entries, Fields, Frozen, Items
+from fusion_backend.calling.arguments import (
+    Argument,
+    Arguments,
+    Entries,
+    Fields,
+    Frozen,
+    Items,
+    Jagged,
+)
 from fusion_backend.calling.results import open_container
 from fusion_backend.calling.tensors import is_torch, plain
 from fusion_backend.errors import InputError
 from fusion_backend.fallback.arrays import to_tensor
+from fusion_backend.importers.torch import jagged
 
 _Path: TypeAlias = tuple[tuple[Any, int], ...]  # each key on the way to a value, and its position
 Shuffle: TypeAlias = Callable[[list[Any]], list[Any]]
@@ -151,6 +160,7 @@ class Example:
         self.names: list[str] = []
         self.tensors: list[torch.Tensor] = []
         self.paths: list[_Path] = []
+        self.jagged: list[slice] = []  # the tensors of each such argument, its lengths first
         self._prune = prune
         given = self._parts(self._values, ())
         order = self._spare_keywords() if _KEYWORDS in self._ordered else ()
@@ -174,6 +184,12 @@ class Example:
             self.tensors.append(_own_copy(name, value))
             self.paths.append(path)
             return arguments.Tensor(name)
+        if jagged.is_jagged(value):
+            argument, parts = jagged.describe(name, value), list[Any]()
+            argument.read(value, parts)
+            self.jagged.append(slice(len(self.tensors), len(self.tensors) + len(parts)))
+            self._parts(dict(zip(argument.fields, parts, strict=True)), path)
+            return argument
         if isinstance(value, tuple | list):
             keys = getattr(value, "_fields", range(len(value)))
             items = self._parts(dict(zip(keys, value, strict=True)), path)
@@ -189,6 +205,13 @@ class Example:
             return Fields(name, self._parts(attributes, path))
         return Frozen(name, _frozen_copy(value))
 
+    def consistent(self, resized: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The example's tensors in other shapes, with lengths that add up to their ids again."""
+        tensors = list(resized)
+        for part in self.jagged:
+            tensors[part] = jagged.consistent(self.tensors[part], tensors[part])
+        return tensors
+
     def call_with(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The example's arguments, with other tensors in them."""
         supply = iter(tensors)
@@ -203,6 +226,8 @@ class Example:
     def _rebuild(self, argument: Argument, value: Any, supply: Iterator[Any]) -> Any:
         if isinstance(argument, arguments.Tensor):
             return next(supply)
+        if isinstance(argument, Jagged):
+            return jagged.build(argument, *(next(supply) for _ in argument.fields))
         if isinstance(argument, Items):
             items = [
                 self._rebuild(a, x, supply) for a, x in zip(argument.items, value, strict=True)

@@ -143,9 +143,9 @@ def _doubled_examples(
 ) -> Iterator[tuple[list[torch.Tensor], FreeAxes]]:
     """The examples to trace, best first. A free batch is worth more than other free sizes."""
     tensors = tracer.example.tensors
-    for axes in _ways_to_double(tensors, free):
+    for axes in _ways_to_double(tracer.example, free):
         doubled = [_double(x, chosen) for x, chosen in zip(tensors, axes, strict=True)]
-        if trials.runs(tracer, doubled):
+        if trials.runs(tracer, doubled := tracer.example.consistent(doubled)):
             yield doubled, free
             pairs = zip(free.dims, axes, strict=True)
             batches = [{axis: dims[axis] for axis in chosen} for dims, chosen in pairs]
@@ -153,12 +153,15 @@ def _doubled_examples(
                 yield doubled, FreeAxes(batches, False)
 
 
-def _ways_to_double(tensors: Sequence[torch.Tensor], free: FreeAxes) -> Iterator[list[set[int]]]:
+def _ways_to_double(example: Example, free: FreeAxes) -> Iterator[list[set[int]]]:
     """Guesses at where the batch is, the likeliest first: the axes to double in each tensor."""
+    tensors = example.tensors
     pairs = zip(tensors, free.dims, strict=True)
     ones = [{axis for axis in dims if x.shape[axis] == 1} for x, dims in pairs]
     # Unless the caller says otherwise, a 1 on a later axis is taken for a column or a channel.
     leading = [axes & {0} for axes in ones]
+    for part in example.jagged:  # whose lengths have a row for each key
+        leading[part.start] = ones[part.start] & {1}
     # A sequence-first input, and the state of a recurrent layer, have their batch second.
     second = [
         {1} if 1 in axes and x.dim() == 3 else axes & {0}

@@ -14,16 +14,22 @@ import numpy as np
 import torch
 
 from fusion_backend.errors import CaptureError
-from fusion_backend.importers.torch import trials
+from fusion_backend.importers.torch import frames, trials
 from fusion_backend.importers.torch.failures import WRITE_THE_BRANCH_IN_TORCH
-from fusion_backend.importers.torch.reads import Read, Recording
+from fusion_backend.importers.torch.reads import Read, Recording, reader
 from fusion_backend.importers.torch.size_trials import small_example
 from fusion_backend.importers.torch.tracing import Trace, Tracer
 
 _MAX_FORCED = 8  # reads that are tried with other values; each costs runs of the model
+_SIZE_READERS = (
+    *(torch.Tensor.size, torch.Tensor.numel, torch.Tensor.__len__),
+    torch.Tensor.shape.__get__,  # type: ignore[attr-defined]
+)
 
 
 def check_lost_reads(trace: Trace, tracer: Tracer) -> None:
+    if trace.not_empty:
+        _check_empty_selections(trace, tracer)
     if not trace.lost_reads:
         return
     tensors, first = small_example(trace, tracer), Recording()
@@ -32,7 +38,8 @@ def check_lost_reads(trace: Trace, tracer: Tracer) -> None:
 
     # Inputs on which eager reads something else show whether the graph serves that case too.
     seen, agreed = [repr(first.values)], set[Read]()
-    for others in _other_values(tensors):
+    nothing = [_selecting_nothing(tensors)] if trace.skips_empty_work else []
+    for others in (*_other_values(tensors), *nothing):
         try:
             answer = tracer.run(others, reads=(found := Recording()))
         except Exception:
@@ -55,6 +62,40 @@ def check_lost_reads(trace: Trace, tracer: Tracer) -> None:
                 answer = tracer.run(tensors, reads=Recording({read: other}))
             if not trials.agree(expected, answer):
                 raise _refusal(read)
+
+
+class _SizeReads(Recording):
+    """Notes for each line that asks for sizes whether it only ever asked those of empty tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.were_empty: dict[str, bool] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _SIZE_READERS:
+            place = frames.place(reader().f_code.co_filename, reader().f_lineno)
+            self.were_empty[place] = self.were_empty.get(place, True) and not args[0].numel()
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _check_empty_selections(trace: Trace, tracer: Tracer) -> None:
+    """The graph must give what the model does where it finds its selections empty."""
+    tensors, sizes = _selecting_nothing(small_example(trace, tracer)), _SizeReads()
+    place = trace.not_empty[0]
+    with contextlib.suppress(Exception):
+        trials.check(trace, tensors, tracer.run(tensors, reads=sizes))
+        if not (place := next((x for x in trace.not_empty if not sizes.were_empty.get(x)), "")):
+            return
+    raise CaptureError(
+        f"the model branches on a size that depends on data at {place}, and may give another "
+        "answer where it is 0. If that is for a loss alone, capture a function that does not "
+        "return it. " + WRITE_THE_BRANCH_IN_TORCH
+    )
+
+
+def _selecting_nothing(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Ids that are all padding, and masks that hold nowhere."""
+    return [x if x.is_floating_point() else torch.zeros_like(x) for x in tensors]
 
 
 def _refusal(read: Read) -> CaptureError:

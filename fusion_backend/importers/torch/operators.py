@@ -28,6 +28,7 @@ from fusion_backend.importers.torch.aten import CONVERTERS, Type
 from fusion_backend.importers.torch.aten.masks import COUNT_A_MASK
 from fusion_backend.importers.torch.patches import STAND_INS
 from fusion_backend.importers.torch.sizes import Sizes
+from fusion_backend.ops.dims import dims_in
 
 _PURE_NAMESPACES = ("aten.", "operator.", "math.", "torch.")
 
@@ -93,9 +94,9 @@ def translate(call: Call, sizes: Sizes) -> Any:
 
 def _require_plain_call(call: Call, types: Sequence[Type], sizes: Sizes) -> None:
     """What every converter may take for granted."""
-    inputs, name = call.inputs, str(call.target)
+    inputs, name = call.inputs, _name_of(call.target)
     require(all(x.dtype != dtypes.SCALAR for x in inputs), "it takes a number that depends on data")
-    known = {size for x in inputs for size in x.shape}
+    known = {*(size for x in inputs for size in x.shape), *dims_in(call.args)}
     for result in types[:1] if "bag" in name else types:  # a bag's other results are for autograd
         is_known = name in COUNT_A_MASK or sizes.from_data(result.shape) <= known
         require(is_known, "its shape depends on data")

@@ -5,9 +5,12 @@ Each patch holds only while the model is traced, and changes no answer.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -16,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from fusion_backend._util.torch_internals import buffers_of, data_property, schema_of
 
 STAND_INS = "fusion_backend"  # the namespace of operators that stand for ATen's of the same name
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 class ExportableOps(TorchFunctionMode):
@@ -28,20 +32,42 @@ class ExportableOps(TorchFunctionMode):
 
 @functools.cache
 def _replacements() -> dict[Any, Callable[..., Any]]:
-    recurrent = ("lstm", "gru", "rnn_tanh", "rnn_relu")
     return {
         data_property.__set__: _set_data,
         functional.dropout: _dropout,
         functional.max_pool1d: _max_pool1d,
         torch.max_pool1d: _max_pool1d,
-        **{getattr(torch, name): _whole_recurrent_layer(name) for name in recurrent},
+        **{getattr(torch, name): _whole_recurrent_layer(name) for name in _RECURRENT},
     }
+
+
+class StableSorts(TorchFunctionMode):
+    """For eager, as the oracle of a trace: unless it is asked, it leaves equals in any order."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and func in (torch.sort, torch.argsort, torch.Tensor.sort, torch.Tensor.argsort):
+            named = dict(zip(("dim", "descending"), args[1:], strict=False))
+            return func(args[0], **named | (kwargs or {}) | {"stable": True})
+        return func(*args, **(kwargs or {}))
 
 
 def _set_data(x: torch.Tensor, value: torch.Tensor) -> None:
     if (x.shape, x.dtype) != (value.shape, value.dtype):
         raise RuntimeError("an assignment to `.data` changes a tensor's shape or dtype")
     x.detach().copy_(value)
+
+
+@contextlib.contextmanager
+def numpy_tiling() -> Iterator[None]:
+    """Positions are often made by `np.tile(positions, [batch, 1])`, which would fix the batch."""
+    tile = np.tile
+
+    def tile_by_sizes(array: Any, reps: Any) -> Any:
+        is_free = isinstance(reps, list | tuple) and any(type(n) is torch.SymInt for n in reps)
+        return torch.tensor(array).tile(reps) if is_free else tile(array, reps)
+
+    with mock.patch.object(np, "tile", tile_by_sizes):
+        yield
 
 
 def _dropout(x: torch.Tensor, p: float, training: bool, inplace: bool) -> torch.Tensor:
@@ -54,12 +80,26 @@ def _max_pool1d(*args: Any, **kwargs: Any) -> Any:
     return functional.max_pool1d_with_indices(*args, **kwargs)[0]
 
 
-def _whole_recurrent_layer(name: str) -> Callable[..., Any]:
+@functools.cache
+def _stand_in(name: str, signature: str, shapes: Callable[..., Any]) -> Any:
+    torch.library.define(f"{STAND_INS}::{name}", signature)
+    torch.library.register_fake(f"{STAND_INS}::{name}", shapes)
+    return operator.attrgetter(f"{STAND_INS}.{name}")(torch.ops)
+
+
+def _recurrent_stand_in(name: str) -> Any:
     """To learn such a layer's shapes export unrolls it, which fixes the length."""
     schema = str(schema_of(getattr(torch.ops.aten, name).input))
-    torch.library.define(f"{STAND_INS}::{name}.input", schema[schema.index("(") :])
-    torch.library.register_fake(f"{STAND_INS}::{name}.input", _recurrent_shapes)
-    stand_in = getattr(getattr(torch.ops, STAND_INS), name).input
+    signature = schema[schema.index("(") :]
+    # The second overload takes the length of each sequence too.
+    padded = signature.replace(") ->", ", Tensor lengths) ->")
+    _stand_in(f"{name}.padded", padded, _recurrent_shapes)
+    _stand_in(f"{name}.input", signature, _recurrent_shapes)
+    return getattr(getattr(torch.ops, STAND_INS), name)
+
+
+def _whole_recurrent_layer(name: str) -> Callable[..., Any]:
+    stand_in = _recurrent_stand_in(name).input
 
     def layer(*args: Any) -> Any:
         is_packed = isinstance(args[3], list | tuple)
@@ -69,10 +109,34 @@ def _whole_recurrent_layer(name: str) -> Callable[..., Any]:
 
 
 def _recurrent_shapes(x: torch.Tensor, state: Any, *settings: Any) -> tuple[torch.Tensor, ...]:
-    *_, is_bidirectional, _ = settings
+    is_bidirectional = settings[5]
     states = [state] if isinstance(state, torch.Tensor) else state
     width = states[0].shape[-1] * (2 if is_bidirectional else 1)
     return x.new_empty(*x.shape[:2], width), *(part.new_empty(part.shape) for part in states)
+
+
+class WithLengths(TorchFunctionMode):
+    """In this block, a recurrent layer stops each sequence at its length."""
+
+    def __init__(self, lengths: torch.Tensor) -> None:
+        self._lengths = lengths
+        self._layers = {getattr(torch, x): _recurrent_stand_in(x).padded for x in _RECURRENT}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._layers:
+            return self._layers[func](*args, self._lengths)
+        return func(*args, **(kwargs or {}))
+
+
+def up_to_the_longest(padded: torch.Tensor, is_reached: torch.Tensor) -> Any:
+    """`padded[:, is_reached]`, under a name that lets a converter know it for unpacking."""
+    signature = "(Tensor padded, Tensor is_reached) -> Tensor"
+    return _stand_in("_up_to_the_longest", signature, _shorter_shape)(padded, is_reached)
+
+
+def _shorter_shape(padded: torch.Tensor, is_reached: torch.Tensor) -> torch.Tensor:
+    length = torch.library.get_ctx().new_dynamic_size()
+    return padded.new_empty(padded.shape[0], length, *padded.shape[2:])
 
 
 @contextlib.contextmanager

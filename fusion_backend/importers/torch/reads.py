@@ -8,7 +8,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusion_backend._util import torch_internals
-from fusion_backend.importers.torch import frames
+from fusion_backend.importers.torch import empty_masks, frames
 
 _READERS = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__contains__),
@@ -40,6 +40,11 @@ class Read(NamedTuple):
         return frames.place(self.code.co_filename, self.line)
 
 
+def reader() -> FrameType:
+    """The frame that called the function which a mode is handling."""
+    return next(x for x in frames.callers() if x.f_code.co_filename not in _FORWARDERS)
+
+
 class _ReadMode(TorchFunctionMode):
     def __init__(self) -> None:
         self._repetitions = Counter[Hashable]()
@@ -53,7 +58,7 @@ class _ReadMode(TorchFunctionMode):
         return self._read(self._here(), lambda: func(*args, **(kwargs or {})), args)
 
     def _here(self) -> Read:
-        frame = next(x for x in frames.callers() if x.f_code.co_filename not in _FORWARDERS)
+        frame = reader()
         span = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
         self._repetitions[site := (frame.f_code, frame.f_lineno, span)] += 1
         return Read(*site, self._repetitions[site])
@@ -85,6 +90,9 @@ class Replay(_ReadMode):
         self.assumed: list[tuple[Read, Tensor]] = []  # the graph must show each to be a constant
         self.reached: set[Read] = set()
         self.errors: list[Exception] = []
+        # What `empty_masks` has taken on trust: an `if mask.any()`, and the lines that ask a size.
+        self.skips_empty_work = False
+        self.not_empty: list[str] = []
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -94,10 +102,15 @@ class Replay(_ReadMode):
         def tolist(x: Tensor) -> Any:
             return self._read(self._here(), lambda: own(x), [x])
 
-        with self, torch_internals.patch("fake_tolist", tolist):
+        not_empty = empty_masks.selections_not_empty(self.not_empty)
+        with self, torch_internals.patch("fake_tolist", tolist), not_empty:
             yield
 
     def _read(self, read: Read, compute: Callable[[], Any], operands: Any) -> Any:
+        is_branch = read in self._variable and isinstance(self._recorded[read], bool)
+        if is_branch and empty_masks.only_writes_under_mask(reader()):
+            self.skips_empty_work = True
+            return True
         self.reached.add(read)
         if read in self._recorded and read not in self._variable:
             self.assumed += [(read, x.clone()) for x in operands if isinstance(x, Tensor)]

@@ -46,9 +46,11 @@ class _Trials:
     def limits(self) -> Limits:
         return self.trace.interface.limits
 
-    def tensors(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
+    def tensors(self, sizes: Mapping[str, int], first_row: int = 0) -> list[torch.Tensor]:
         shapes = (dims.evaluate(spec.shape, sizes) for spec in self.limits.inputs)
-        return [_resized(x, shape) for x, shape in zip(self._example, shapes, strict=True)]
+        example = [x.roll(-first_row, 0) if first_row and x.dim() else x for x in self._example]
+        resized = [_resized(x, shape) for x, shape in zip(example, shapes, strict=True)]
+        return self._tracer.example.consistent(resized)
 
     def small_sizes(self, kept: Collection[str] = ()) -> dict[str, int]:
         """Sizes at which a trial is cheap, where the model allows those."""
@@ -70,14 +72,21 @@ class _Trials:
     def ones(self, sizes: Mapping[str, int]) -> int:
         return sum(shape.count(1) for shape in self._shapes(sizes))
 
-    def mismatch(self, names: Iterable[str], size: int, rest: Mapping[str, int]) -> Mismatch | None:
+    def mismatch(
+        self, names: Sequence[str], size: int, rest: Mapping[str, int], first_row: int = 0
+    ) -> Mismatch | None:
         sizes = {**rest, **dict.fromkeys(names, size)}
         if sizes == self.sizes or not self.limits.allows(sizes):
             return None
         try:
-            self.trace = check_on(self.trace, self._tracer, self.tensors(sizes))
+            self.trace = check_on(self.trace, self._tracer, self.tensors(sizes, first_row))
         except Mismatch as mismatch:
-            return mismatch
+            if not (mismatch.model_raised and size == 1 and first_row == 0):
+                return mismatch
+            # The row may be the cause, as where a batch needs one sequence without padding.
+            rows = range(1, min(self.sizes[names[0]], _MAX_SCANNED))
+            row = next((n for n in rows if runs(self._tracer, self.tensors(sizes, n))), 0)
+            return self.mismatch(names, size, rest, row) if row else mismatch
         return None
 
     def bound(self, names: Iterable[str], lowest: int, highest: int | None, why: str) -> None:

@@ -18,7 +18,15 @@ from fusion_backend.calling.interface import Interface
 from fusion_backend.errors import CaptureError
 from fusion_backend.graph import Dim, Graph, Node
 from fusion_backend.graph.weights import constants_of, freezing
-from fusion_backend.importers.torch import failures, frames, guards, patches, plain_sizes, scripted
+from fusion_backend.importers.torch import (
+    failures,
+    frames,
+    guards,
+    packed,
+    patches,
+    plain_sizes,
+    scripted,
+)
 from fusion_backend.importers.torch.convert import Converted, convert
 from fusion_backend.importers.torch.example import Example
 from fusion_backend.importers.torch.inspection import holds_tensors
@@ -34,6 +42,8 @@ class Trace:
     interface: Interface
     squeezed: tuple[Dim, ...]  # free sizes whose axis a `squeeze` would remove if they were 1
     lost_reads: tuple[Read, ...] = ()  # where eager reads a value that the graph does without
+    skips_empty_work: bool = False  # whether one of those is an `if mask.any()`
+    not_empty: tuple[str, ...] = ()  # the lines at which a selection was taken to be so
 
     @classmethod
     def of(cls, converted: Converted, arguments: Arguments, result: results.Result) -> "Trace":
@@ -106,7 +116,7 @@ class Tracer:
         with self._snapshot.untouched() as self.assigned:
             for _ in range(calls):
                 copies = [x.clone() for x in tensors]
-                with inference():
+                with inference(), patches.StableSorts():
                     result, outputs = self._call(copies, reads or Recording())
             return result.build([output.detach().clone() for output in outputs])
 
@@ -149,7 +159,12 @@ class Tracer:
             place = f"{Path(read.code.co_filename).name}, line {read.line}"  # a file will hold it
             reason = f"the model reads its value into Python at {place}, so capture froze it"
             weights = freezing(weights, constants_of(Graph((), [probe])), reason)
-        return dataclasses.replace(trace.with_interface(weights=weights), lost_reads=lost)
+        return dataclasses.replace(
+            trace.with_interface(weights=weights),
+            lost_reads=lost,
+            skips_empty_work=replay.skips_empty_work,
+            not_empty=tuple(dict.fromkeys(replay.not_empty)),
+        )
 
     def _export(
         self, tensors: Sequence[torch.Tensor], free: Sequence[Mapping[int, Any]], replay: Replay
@@ -158,7 +173,8 @@ class Tracer:
 
         def forward(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
             as_ints = plain_sizes.sizes_as_ints(self._scopes)
-            with failures.explained(), patches.ExportableOps(), as_ints:
+            padded = packed.sequences_kept_padded(self._scopes)
+            with failures.explained(), patches.ExportableOps(), as_ints, padded:
                 structure, outputs = self._call(inputs, replay.active())
             structures.append(structure)
             return *outputs, *(operand for _, operand in replay.assumed)
@@ -170,6 +186,7 @@ class Tracer:
             self._snapshot.untouched(),
             inference(),
             patches.inference_weights_frozen(self._module),
+            patches.numpy_tiling(),
             scripted.exportable(flat),
             guards.without_short_cuts(replay.errors),
         ):

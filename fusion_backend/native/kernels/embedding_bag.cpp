@@ -1,6 +1,7 @@
 #include <atomic>
 
 #include "core/parallel.h"
+#include "kernels/bags.h"
 #include "kernels/ids.h"
 #include "kernels/simd.h"
 #include "kernels/table_rows.h"
@@ -19,7 +20,7 @@ Operand as_cells(Operand list, const char* role) {
 class EmbeddingBag : public Step {
  public:
   EmbeddingBag(const Term& term, const Operand& starts, Reduction reduction, const Operand& out,
-               int threads, bool wide)
+               int threads, bool wide, bool is_slice)
       : Step(kernel_name("embedding_bag"), threads),
         term_{reads(term.table),   reads(term.ids), {},
               reads(term.weights), term.skip,       reads(term.table_scales)},
@@ -27,7 +28,8 @@ class EmbeddingBag : public Step {
         starts_(reads(starts)),
         out_(writes(out)),
         reduction_(reduction),
-        wide_(wide) {
+        wide_(wide),
+        is_slice_(is_slice) {
     check_row_reduction(reduction, term.weights.has_value());
     starts.expect_rank("starts", 1);
     require(starts.shape[0] >= bags(), "each bag needs a start");
@@ -57,7 +59,10 @@ class EmbeddingBag : public Step {
                     target, 1, out_.shape[1]);
       }
     });
-    if (failed) report(find_bad_id(frame, term_, 0, starts[bags()]));
+    if (!failed) return;
+    Term read = term_;
+    read.ids.offset += starts[0] * read.ids.strides[0];
+    report(find_bad_id(frame, read, 0, starts[bags()] -= starts[0]));
   }
 
  private:
@@ -71,7 +76,8 @@ class EmbeddingBag : public Step {
       for (Index bag = 0; bag < std::min(bags() + 1, starts_.shape[0]); ++bag) {
         const Index position = bag * starts_.strides[0];
         const Index start = starts[bag] = to_id(frame.data<T>(starts_)[position]);
-        if (bag == 0 ? start != 0 : start < starts[bag - 1] || start > id_count()) {
+        const Index lowest = bag == 0 ? 0 : starts[bag - 1];
+        if (start < lowest || start > (bag > 0 || is_slice_ ? id_count() : 0)) {
           throw BadId{1, starts_.slot, starts_.offset + position, id_at(frame, starts_, position)};
         }
       }
@@ -82,8 +88,19 @@ class EmbeddingBag : public Step {
   RowFinder finder_;
   Operand starts_, out_;
   Reduction reduction_;
-  bool wide_;
+  bool wide_, is_slice_;
 };
+
+template <bool kIsSlice>
+StepPtr make_bags(const Operand& table, const Operand& ids, const Operand& starts,
+                  const OptionalOperand& weights, std::optional<Index> skip, Reduction reduction,
+                  const Operand& out, int threads, bool wide, const OptionalOperand& table_scales) {
+  Term term{table, as_cells(ids, "ids"), {}, {}, skip, table_scales};
+  if (weights) term.weights = as_cells(*weights, "weights");
+  out.expect("out", DType::float32, 2);
+  check_term(term, {ids.shape[0], 1, out.shape[1]});
+  return std::make_unique<EmbeddingBag>(term, starts, reduction, out, threads, wide, kIsSlice);
+}
 
 }  // namespace
 
@@ -91,11 +108,16 @@ StepPtr embedding_bag(const Operand& table, const Operand& ids, const Operand& s
                       const OptionalOperand& weights, std::optional<Index> skip,
                       Reduction reduction, const Operand& out, int threads, bool wide,
                       const OptionalOperand& table_scales) {
-  Term term{table, as_cells(ids, "ids"), {}, {}, skip, table_scales};
-  if (weights) term.weights = as_cells(*weights, "weights");
-  out.expect("out", DType::float32, 2);
-  check_term(term, {ids.shape[0], 1, out.shape[1]});
-  return std::make_unique<EmbeddingBag>(term, starts, reduction, out, threads, wide);
+  return make_bags<false>(table, ids, starts, weights, skip, reduction, out, threads, wide,
+                          table_scales);
+}
+
+StepPtr sliced_embedding_bag(const Operand& table, const Operand& ids, const Operand& starts,
+                             const OptionalOperand& weights, std::optional<Index> skip,
+                             Reduction reduction, const Operand& out, int threads, bool wide,
+                             const OptionalOperand& table_scales) {
+  return make_bags<true>(table, ids, starts, weights, skip, reduction, out, threads, wide,
+                         table_scales);
 }
 
 }  // namespace fusion::FUSION_ISA

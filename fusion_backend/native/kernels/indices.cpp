@@ -1,4 +1,4 @@
-// Steps that make indices: a range, and the places where a mask holds.
+// Steps that make indices: a range, the places where a mask holds, and repeated ones.
 #include <stdexcept>
 
 #include "kernels/index_kernels.h"
@@ -50,6 +50,30 @@ class Nonzero final : public Step {
   Operand mask_, out_;
 };
 
+class RepeatIndices final : public Step {
+ public:
+  RepeatIndices(const Operand& repeats, const Operand& out)
+      : Step(kernel_name("repeat_indices"), 1), repeats_(reads(repeats)), out_(writes(out)) {}
+
+  void run(const Frame& frame) const override {
+    Index total = 0;
+    for (Index i = 0; i < repeats_.shape[0]; ++i) {
+      const Index position = i * repeats_.strides[0];
+      const Index count = frame.data<Index>(repeats_)[position];
+      if (count < 0) throw BadId{0, repeats_.slot, repeats_.offset + position, count};
+      const Index end = std::min(total + std::min(count, kMaxCount), kMaxCount);
+      for (Index j = total; j < std::min(end, out_.shape[0]); ++j) {
+        frame.data<Index>(out_)[j * out_.strides[0]] = i;
+      }
+      total = end;
+    }
+    if (total != out_.shape[0]) throw BadId{1, out_.slot, out_.offset, total};
+  }
+
+ private:
+  Operand repeats_, out_;
+};
+
 }  // namespace
 
 StepPtr arange(Index start, Index step, const Operand& out) {
@@ -66,6 +90,12 @@ StepPtr nonzero(const Operand& mask, const Operand& out) {
     require(mask.shape[axis] <= 1 || mask.strides[axis] == stride, "the mask must be contiguous");
   }
   return std::make_unique<Nonzero>(mask, out);
+}
+
+StepPtr repeat_indices(const Operand& repeats, const Operand& out) {
+  repeats.expect("the repeats", DType::int64, 1);
+  out.expect("the destination", DType::int64, 1);
+  return std::make_unique<RepeatIndices>(repeats, out);
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -175,7 +175,7 @@ class Recurrent final : public Step {
 
     const Operand &hidden = at_.states.front().second, &cell = at_.states.back().second;
     multiply_panels(frame, at_.panels, row_of(frame, hidden, begin), hidden.strides[0], end - begin,
-                    Cell::kGates * units_, frame.data<float>(at_.bias), sums);
+                    Cell::kGates * units_, frame.data<float>(at_.bias), sums, step % 2);
     for (Index row = begin; row < end; ++row) {
       if (!is_live(row)) continue;
       float* own = sums + (row - begin) * sums_row_;
@@ -185,7 +185,7 @@ class Recurrent final : public Step {
     float* projected = sums + projected_at_;
     if (at_.projection) {
       multiply_panels(frame, *at_.projection, sums, sums_row_, end - begin, width_, nullptr,
-                      projected);
+                      projected, step % 2);
     }
     for (Index row = begin; row < end; ++row) {
       if (!is_live(row)) continue;
@@ -195,12 +195,13 @@ class Recurrent final : public Step {
     }
   }
 
+  // Every other step goes `backwards`, and so starts on the panels that are still in the cache.
   void multiply_panels(const Frame& frame, const Operand& panels, const float* source,
-                       Index source_row, Index rows, Index columns, const float* bias,
-                       float* sums) const {
+                       Index source_row, Index rows, Index columns, const float* bias, float* sums,
+                       bool backwards) const {
     const auto multiply_some = [&](Index begin, Index end, int) {
-      for (Index panel = begin; panel < end; ++panel) {
-        const Index column = panel * kStripColumns;
+      for (Index i = begin; i < end; ++i) {
+        const Index panel = backwards ? begin + end - 1 - i : i, column = panel * kStripColumns;
         multiply({.rows = rows,
                   .columns = std::min(kStripColumns, columns - column),
                   .depth = panels.shape[1],

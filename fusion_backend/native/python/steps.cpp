@@ -1,6 +1,7 @@
 // Formulas, steps, and a factory for each kernel.
 #include <set>
 
+#include "kernels/bags.h"
 #include "kernels/index_kernels.h"
 #include "kernels/kernels.h"
 #include "kernels/matrix_kernels.h"
@@ -135,6 +136,7 @@ void bind_steps(nb::module_& module) {
   const nb::arg_v wide = nb::arg("wide") = false;
   DEF_STEP(arange, "start", "step", "out");
   DEF_STEP(nonzero, "mask", "out");
+  DEF_STEP(repeat_indices, "repeats", "out");
   DEF_STEP(copy, "pairs", "threads");
   DEF_STEP(elementwise, "formula", "inputs", "out", "threads");
   DEF_STEP(reduce, "op", "source", "axes", "out", "threads", wide);
@@ -149,6 +151,8 @@ void bind_steps(nb::module_& module) {
   DEF_STEP(softmax, "source", "axis", "log", "out", "threads", wide);
   DEF_STEP(lookups, "fields", "dense", "threads", wide, nb::arg("code") = nb::none());
   DEF_STEP(embedding_bag, "table", "ids", "starts", "weights", "skip", "reduction", "out",
+           "threads", wide, nb::arg("table_scales") = nb::none());
+  DEF_STEP(sliced_embedding_bag, "table", "ids", "starts", "weights", "skip", "reduction", "out",
            "threads", wide, nb::arg("table_scales") = nb::none());
   DEF_STEP(take, "source", "indices", "wrap", "out", "threads");
   DEF_STEP(normalize, "source", "residual", "weight", "bias", "eps", "center", "out", "threads",

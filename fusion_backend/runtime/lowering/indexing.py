@@ -101,3 +101,14 @@ def _nonzero(builder: PlanBuilder, unit: Unit) -> None:
     out = builder.destination(unit.lead)
     builder.emit(native.nonzero(builder.dense(builder.view(unit.lead.input("input"))), out))
     builder.bind(unit.lead, out)
+
+
+@lowers("repeat_indices", any_dtype)
+def _repeat_indices(builder: PlanBuilder, unit: Unit) -> None:
+    out = builder.destination(unit.lead)
+    id_errors: list[Any] = [
+        ("the number of repeats", "is negative"),
+        ("the repeats' sum", "is not the output's size, ", out.shape[0]),
+    ]
+    builder.emit(native.repeat_indices(builder.view(unit.lead.input("input")), out), "", id_errors)
+    builder.bind(unit.lead, out)

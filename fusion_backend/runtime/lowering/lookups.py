@@ -27,6 +27,7 @@ from fusion_backend.runtime.units import Unit
 from fusion_backend.runtime.views import View
 
 _ID_COST = 16  # checking an id and finding its row, in elements copied
+_TYPICAL_BAG = 4  # ids, where only the call knows how many there are
 
 
 class _Members:
@@ -242,12 +243,13 @@ def _ragged_bags(builder: PlanBuilder, unit: Unit) -> None:
     table, ids, starts = (builder.view(node.input(x)) for x in ("weight", "indices", "offsets"))
     scales = builder.view(given) if (given := node.optional_input("scales")) else None
     out = builder.destination(node)
-    threads = builder.threads(ids.size * (out.shape[1] + _ID_COST))
-    starts = convert(builder, starts, ids.dtype)
-    step = native.embedding_bag(
+    is_slice = "sliced" in node.op
+    count = _TYPICAL_BAG * out.shape[0] if is_slice else ids.size
+    threads = builder.threads(count * (out.shape[1] + _ID_COST))
+    step = (native.sliced_embedding_bag if is_slice else native.embedding_bag)(
         table,
         ids,
-        starts,
+        starts if is_slice else convert(builder, starts, ids.dtype),
         scales,
         node.attrs["skip"],
         node.attrs["mode"],
@@ -256,7 +258,12 @@ def _ragged_bags(builder: PlanBuilder, unit: Unit) -> None:
         builder.context.options.safe_accumulation,
         _table_scales(builder, node),
     )
-    order = "is out of order, or not within the ", ids.size, " ids; the first offset must be 0"
+    rule = (
+        "lengths must not be negative, and must add up to that"
+        if is_slice
+        else "the first offset must be 0"
+    )
+    order = "is out of order, or not within the ", ids.size, f" ids; {rule}"
     builder.emit(
         step, node.attrs["mode"], [_id_error(node.input("weight"), table), ("offset", *order)]
     )

@@ -52,7 +52,7 @@ def _recurrent(builder: PlanBuilder, unit: Unit) -> None:
         node.attrs["reverse"],
         list(zip(initial, last, strict=True)),
         out,
-        builder.threads(gates.size),
+        builder.threads(4 * gates.size),
     )
     builder.emit(step, cell, [("the length", "is not from 1 to that of the padded sequences")])
     for part in unit.outputs:

@@ -206,6 +206,7 @@ REDUCTIONS = Group(
         "argmax keeps its axis": lambda x: x.argmax(-1, keepdim=True),
         "biased variance": lambda x: (x.var(1, unbiased=False), x.std(1, correction=2)),
         "norms": lambda x: (x.norm(1, 2), x.norm(math.inf, 1), torch.linalg.norm(x, dim=(1, 2))),
+        "other norms": lambda x: [x.norm(order, 1) for order in (3, 0.5, 0, -1, -math.inf)],
         "matrix norms": lambda x: (aten.frobenius_norm(x, [1, 2]), torch.linalg.matrix_norm(x)),
         "normalize": lambda x: F.normalize(x, dim=1),
         "cosine_similarity": lambda x: F.cosine_similarity(x, x[-1:].flip(1), 1),
@@ -289,6 +290,14 @@ INDEXING = Group(
             for with_self in (False, True)
         ],
         "counts": lambda x, i: i.new_zeros(i.shape[0], 6).scatter_add_(1, i, torch.ones_like(i)),
+        "repeat_interleave": lambda x, i: (
+            x.repeat_interleave(i[:, 0], 0),
+            x[:, 0].repeat_interleave(i[0, 0].int()),
+            torch.repeat_interleave(i[0].int()),
+            x.repeat_interleave(i[0] * 0 + 2, 2, output_size=2 * x.shape[2]),
+        ),
+        "a count as a size": lambda x, i: torch.arange(x[i[:, 0] > 2].shape[0]) * 2,
+        "write rows by a mask": lambda x, i: written(x, i[:, 0] > 2, x[i[:, 0] > 2].cos()),
         "index_add": lambda x, i: TABLE.index_add(0, i[:, 0].int(), x[:, :5, 0], alpha=2),
         "index_copy": lambda x, i: x.index_copy(1, i[0, :1], x[:, :1] * 2),
         "index_fill": lambda x, i: x.index_fill(1, i[0] - 6, 3),
@@ -472,10 +481,18 @@ CELLS = {
     "rnn_relu_cell": frozen(nn.RNNCell(6, 5, nonlinearity="relu")),
 }
 
+
+def through_packing(x):
+    lengths = (x[..., 0] > 0).sum(1).clamp(min=1)
+    packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(NETWORKS["lstm"](packed)[0])
+
+
 RECURRENT = Group(
     lambda batch, length: (torch.randn(batch, length, 6),),
     {
         **NETWORKS,
+        "packed": through_packing,
         **{
             name: lambda x, cell=cell: cell(x[:, 0], cell(x[:, -1])) for name, cell in CELLS.items()
         },

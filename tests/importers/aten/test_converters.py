@@ -115,7 +115,7 @@ def test_what_a_converter_declines_runs_in_torch_with_its_reason():
         image = x[None, None]
         return (
             torch.complex(x, x + 1).abs(),
-            x.norm(3, 1),
+            torch.cdist(x, x, 3),
             torch.einsum("ii->i", x[:2, :2]),
             F.avg_pool2d(image, 2, divisor_override=3),
             F.interpolate(image, scale_factor=1.5),
@@ -127,7 +127,7 @@ def test_what_a_converter_declines_runs_in_torch_with_its_reason():
     reasons = {
         "aten.complex.default": "no such op",
         "aten.abs.default": "no arithmetic in complex64",
-        "aten.linalg_vector_norm.default": "no norm of order 3",
+        "aten.cdist.default": "no distance of order 3",
         "aten.einsum.default": "takes a diagonal",
         "aten.avg_pool2d.default": "a divisor of its own",
         "aten.upsample_nearest2d.vec": "not whole",

@@ -49,8 +49,36 @@ def _embedding_bag(
             scales = scales and reshape(scales, shape)
             return [out.emit("embedding_bag", weight, ids.inputs[0], scales, **attrs), *rest]
 
+    if include_last_offset and (whole := _before_slicing(ids, offsets, scales)):
+        return [out.emit("sliced_ragged_embedding_bag", weight, *whole, **attrs), *rest]
+
     attrs["closed"] = include_last_offset
     return [out.emit("ragged_embedding_bag", weight, ids, offsets, scales, **attrs), *rest]
+
+
+def _before_slicing(ids: Node, offsets: Node, scales: Node | None) -> list[Node] | None:
+    """From ids[start:stop] and bounds - start, as a jagged tensor splits: the ids and the bounds.
+
+    Such a slice is an `index` by the places of start <= arange < stop, since data gives its size.
+    """
+    parts = [ids, scales] if scales else [ids]
+    shift = offsets.inputs[0] if offsets.op == "cast" else offsets
+    if shift.op != "sub" or any(x.op != "index" or x.inputs[1:] != ids.inputs[1:] for x in parts):
+        return None
+    mask, (bounds, start) = ids.inputs[1], shift.inputs
+    for op in ("select", "nonzero"):
+        mask = mask.inputs[0] if mask.op == op else ids
+    if mask.op != "and" or [x.op for x in mask.inputs] != ["ge", "lt"]:
+        return None
+    (positions, first), (same, stop) = (x.inputs for x in mask.inputs)
+    counts = positions.op == "arange" and positions.attrs == {"start": 0, "step": 1}
+    ends = [(x.op, x.inputs, x.attrs.get("index")) for x in (start, stop)]
+    if not (counts and same is positions and first is start):
+        return None
+    if ends != [("select", (bounds,), 0), ("select", (bounds,), -1)]:
+        return None
+    whole, *weights = (x.inputs[0] for x in parts)
+    return [whole, bounds, *weights] if whole.shape == positions.shape else None
 
 
 @converts("_embedding_bag _embedding_bag_forward_only")

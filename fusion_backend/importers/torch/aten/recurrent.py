@@ -8,6 +8,8 @@ from fusion_backend._util.decline import require
 from fusion_backend.graph import Node, dtypes
 from fusion_backend.graph.build import cast, reshape
 from fusion_backend.graph.recurrent import Weights, recurrent_layer, recurrent_network
+from fusion_backend.importers.torch.aten.layers import training_error
+from fusion_backend.importers.torch.aten.masks import under_mask
 from fusion_backend.importers.torch.aten.table import Type, converts
 
 _KINDS: dict[str, dict[str, Any]] = {
@@ -20,8 +22,7 @@ _KINDS: dict[str, dict[str, Any]] = {
 
 def _widened(x: Node) -> Node:
     """A state in 16 bits would gather a rounding at each step."""
-    require(x.dtype in dtypes.LOW_FLOATS | {"float32"}, f"we have no {x.dtype} kernel for it")
-    return cast(x, "float32")
+    return cast(x, "float32") if x.dtype in dtypes.LOW_FLOATS else x
 
 
 def _states(given: Node | Sequence[Node]) -> list[Node]:
@@ -39,9 +40,13 @@ def _network(
     training: bool,
     bidirectional: bool,
     batch_first: bool,
+    lengths: Node | None = None,
     **kind: Any,
 ) -> list[Node]:
-    require(not (training and dropout and layers > 1), "it has dropout, in training mode")
+    if training and dropout and layers > 1:
+        raise training_error("the dropout of a recurrent layer")
+    # Torch's own operator is faster than our op is in torch, but takes no lengths.
+    require(lengths or x.dtype != "float64", "we have no float64 kernel for it")
     each = len(parameters) // (layers * (2 if bidirectional else 1))
     weights = []
     for first in range(0, len(parameters), each):
@@ -54,6 +59,7 @@ def _network(
         states=_states(states),
         bidirectional=bidirectional,
         batch_first=batch_first,
+        lengths=lengths,
         **kind,
     )
     return [cast(result, out.dtype) for result, out in zip(results, outs, strict=True)]
@@ -69,6 +75,12 @@ def _cell(out: Any, x: Node, states: Any, *parameters: Any, **kind: Any) -> Node
     return [cast(state, out[0].dtype) for state in last]
 
 
+@converts("_up_to_the_longest")
+def _up_to_the_longest(out: Type, padded: Node, is_reached: Node) -> Node:
+    """A model that goes on to use the padded length says that a sequence has it."""
+    return padded if out.shape == padded.shape else under_mask(out, padded, 1, is_reached)
+
+
 for _name, _kind in _KINDS.items():
-    converts(f"{_name}.input")(functools.partial(_network, **_kind))
+    converts(f"{_name}.input {_name}.padded")(functools.partial(_network, **_kind))
     converts(f"{_name}_cell")(functools.partial(_cell, **_kind))

@@ -92,12 +92,22 @@ def _all(out: Type, x: Node, *args: Any) -> Node:
 def _norm(
     out: Type, x: Node, order: Any, dims: Any = None, keepdim: bool = False, **_: Any
 ) -> Node:
-    require(order in (None, 1, 2, math.inf), f"we have no norm of order {order}")
+    require(order is None or isinstance(order, int | float), "its order is a free size")
     require(x.dtype in dtypes.FLOATS, f"we have no norm of {x.dtype}")
     x = cast(x, out.dtype)
-    if order == math.inf:
-        return _reduction("amax")(out, apply("abs", x), dims, keepdim)
-    return out.emit("norm", x, axes=_axes(x, dims), keepdim=keepdim, order=int(order or 2))
+    if order in (None, 1, 2):
+        return out.emit("norm", x, axes=_axes(x, dims), keepdim=keepdim, order=int(order or 2))
+    if order in (math.inf, -math.inf):
+        return _reduction("amax" if order > 0 else "amin")(out, apply("abs", x), dims, keepdim)
+    if order == 0:
+        return cast(_count(out, x, dims, keepdim), out.dtype)
+    return _power_norm(out, x, order, dims, keepdim)
+
+
+@in_float32
+def _power_norm(out: Type, x: Node, order: float, dims: Any, keepdim: bool) -> Node:
+    total = _reduction("sum")(out, combine("pow", apply("abs", x), order), dims, keepdim)
+    return combine("pow", total, 1 / order)
 
 
 converts("frobenius_norm.dim")(lambda out, x, *args: _norm(out, x, 2, *args))

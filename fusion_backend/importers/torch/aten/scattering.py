@@ -8,6 +8,7 @@ from typing import Any
 from fusion_backend._util.decline import require
 from fusion_backend.graph import Node, Shape, dtypes
 from fusion_backend.graph.build import apply, cast, expand, permute, reshape
+from fusion_backend.importers.torch.aten.masks import places_by_axis
 from fusion_backend.importers.torch.aten.table import (
     Type,
     axis_of,
@@ -151,11 +152,13 @@ def _flat_ids(ids: Sequence[Node], sizes: Sequence[Any]) -> Node:
 
 
 def _put_by_mask(out: Type, x: Node, axis: int, mask: Node, value: Node, adds: bool) -> Node:
-    """x[mask] = value, for a value that is the same wherever the mask holds."""
     after = len(x.shape) - axis - len(mask.shape)
     shape = value.shape[max(len(value.shape) - after, 0) :]
     is_uniform = all(size == 1 for size in value.shape[: len(value.shape) - len(shape)])
-    require(is_uniform, "it writes another value at each place of its mask")
+    if not is_uniform:
+        places = places_by_axis(mask, value.shape[-after - 1])
+        require(mask.shape == x.shape[axis:][: len(places)], "its mask may have another shape")
+        return _index_put(out, x, [*[None] * axis, *places], value, adds)
     value = reshape(value, shape)
     mask = reshape(mask, (*mask.shape, *[1] * after))
     return out.emit("where", mask, apply("add", x, value) if adds else value, x)
