@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusion_backend as fb
 from fusion_backend.checking.tolerance import Reference
 from fusion_backend.importers.torch.aten import CONVERTERS
+from fusion_backend.importers.torch.patches import StableSorts
 from fusion_backend.ops import OPS, QUANTIZERS
 from tests.differential.recorder import in_place_of_export
 from tests.helpers import needs_onednn
@@ -155,7 +156,8 @@ def outcome(sample, reached):
         return f"refused: {sample.justified(str(error))}"
     reached.update(symbol.op_counts())
     fast = symbol.bind(threads=1)
-    difference = Reference(lambda: sample.through(sample)).difference(sample.through(fast))
+    with StableSorts():  # as ours are. Torch promises no order of equals
+        difference = Reference(lambda: sample.through(sample)).difference(sample.through(fast))
     assert not difference, f"result {difference[0]} {difference[1]}"
     reasons = [sample.justified(entry.reason) for entry in fast.report().torch_ops]
     return f"declined: {reasons[0]}" if reasons else "native"
@@ -176,5 +178,5 @@ def test_each_sample_matches_eager_or_is_declined(dtype):
     assert outcomes["native"] > max(100, NATIVE[dtype] * outcomes.total())
     if dtype == "float32":
         # At fixed sizes, the first two are folded into constants.
-        unsampled = {"rnn", "gru", "lstm", "left_shift", "right_shift"}
+        unsampled = {"rnn", "gru", "lstm", "sliced_ragged_embedding_bag"}
         assert OPS.keys() - reached == {"full", "arange", "amp_cast", *QUANTIZERS, *unsampled}

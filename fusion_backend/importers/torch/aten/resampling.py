@@ -171,6 +171,7 @@ def _blend(taps: _Taps, out: Type, x: Node, size: Any, align_corners: bool, fact
 @converts("grid_sampler grid_sampler_2d")
 def _grid_sample(out: Type, x: Node, grid: Node, mode: int, padding: int, aligned: bool) -> Node:
     require(len(x.shape) == 4 and mode < 2, "it samples a volume, or by a cubic")
+    require(x.dtype == "float32", f"we do not interpolate in {x.dtype}")
     return out.emit(
         "grid_sample",
         x,

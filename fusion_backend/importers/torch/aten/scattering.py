@@ -86,6 +86,7 @@ def _scatter_slices(x: Node, axis: int, ids: Node, slices: Any, **settings: Any)
 
 @converts("index_add")
 def _index_add(out: Type, x: Node, dim: int, ids: Node, source: Node, alpha: Any) -> Node:
+    require(x.dtype in dtypes.FLOATS | {"int64"}, f"it sums in {x.dtype}")
     source = source if alpha == 1 else combine("mul", source, alpha)
     return _scatter_slices(x, axis_of(x, dim), ids, source, reduce="sum")
 
