@@ -8,7 +8,7 @@ from typing import Any
 from fusion_backend.errors import OptionError, suggest
 
 # The work that the runtime leaves out. `disable_patterns` takes these names too.
-SKIPS = ("masked_blocks", "shared_values")
+SKIPS = ("padding", "unread_rows", "masked_blocks", "shared_values")
 
 _SWITCH = {"0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
 
@@ -35,6 +35,12 @@ def _names(value: Any) -> tuple[str, ...]:
     if not isinstance(parts, list | tuple | set) or not all(isinstance(p, str) for p in parts):
         raise ValueError("names, in a list or separated by commas")
     return tuple(part.strip() for part in parts if part.strip())
+
+
+def _keep_or_zero(value: Any) -> str:
+    if (word := str(value).strip().lower()) not in ("keep", "zero"):
+        raise ValueError("keep or zero")
+    return word
 
 
 def _path(value: Any) -> str:
@@ -85,6 +91,13 @@ SETTINGS = (
         _names,
         (),
         f"Names of patterns to turn off, or of these ways to skip work: {', '.join(SKIPS)}.",
+    ),
+    Setting(
+        "padded_outputs",
+        ("FUSION_PADDED_OUTPUTS",),
+        _keep_or_zero,
+        "keep",
+        "With `zero`, an output's padded positions may be zeros, so that they can be skipped too.",
     ),
     Setting(
         "threads",
@@ -157,6 +170,7 @@ class Options:
     node_elimination: bool
     safe_accumulation: bool
     disable_patterns: tuple[str, ...]
+    padded_outputs: str
     threads: int | None
     strict: bool
     tune: bool

@@ -185,8 +185,13 @@ class FusedModel:
 
     def _make_program(self) -> Program | InPlaceProgram:
         graph, interface, is_native = self._symbol._graph, self._interface, self._symbol._is_native
+        may_zero = self._context.options.padded_outputs == "zero" and not interface.updates
         bind = functools.partial(
-            Program, context=self._context, native=is_native, allows=interface.limits.allows
+            Program,
+            context=self._context,
+            native=is_native,
+            allows=interface.limits.allows,
+            may_zero=range(len(graph.outputs) if may_zero else 0),
         )
         if interface.state and is_native and not self._context.options.verify:
             with contextlib.suppress(Decline):

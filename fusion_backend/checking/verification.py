@@ -79,7 +79,11 @@ class Verifier:
             return [expected[index] for index in places]
 
         answers = [_tensor(outputs[index]) for index in places]
-        if difference := Reference(compute, self._precision).difference(answers):
+        reference = Reference(compute, self._precision)
+        if self._program.skips_padding:
+            may_zero = [index in self._program.may_zero for index in places]
+            answers = list(map(_with_padding, answers, reference.values, may_zero))
+        if difference := reference.difference(answers):
             raise FusionError(
                 "FUSION_VERIFY: each fused node agrees with its subgraph, but the model's output "
                 f"{self._graph.outputs[places[difference[0]]].name} {difference[1]}. "
@@ -184,3 +188,14 @@ def _error_message(node: Node, difference: str) -> str:
         f"FUSION_VERIFY: {node.name}{where} differs from its subgraph: it {difference}. "
         f"FUSION_DISABLE_PATTERNS={node._fusion.pattern} turns its pattern off"
     )
+
+
+def _with_padding(answer: Any, expected: Any, may_zero: bool) -> Any:
+    """The answer, with what skipped positions would have given it: a NaN, or their own rows."""
+    if answer.shape != expected.shape or answer.dtype != expected.dtype:
+        return answer
+    is_skipped = expected.isnan()
+    if may_zero and answer.dim() > 1:
+        is_zero = answer == 0
+        is_skipped |= is_zero.all(-1, keepdim=True) if answer.dim() > 2 else is_zero
+    return expected.where(is_skipped, answer)

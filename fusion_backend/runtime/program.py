@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.hosted import Hosted, InTorch, Part, PythonKernel
 from fusion_backend.runtime.lowering import why_not_native
 from fusion_backend.runtime.rewrites import prepare
+from fusion_backend.runtime.rewrites.padding import skips_padding
 from fusion_backend.runtime.segment import Segment
 from fusion_backend.runtime.stages import NativeProgram, mixed_stages, with_counts
 from fusion_backend.runtime.units import find_units
@@ -59,11 +60,15 @@ class Program:
         native: bool,
         emulate: bool = False,
         allows: Callable[[Mapping[str, int]], bool] = lambda sizes: False,
+        may_zero: Collection[int] = (),
     ) -> None:
         self._source, self._context, self._is_native, self._allows = graph, context, native, allows
         self._batches = Batches(graph, allows)
         safe = context.options.safe_accumulation
-        graph = prepare(graph, context, native=native, safe=safe, emulate=emulate)
+        graph = prepare(
+            graph, context, native=native, safe=safe, emulate=emulate, may_zero=may_zero
+        )
+        self.skips_padding, self.may_zero = skips_padding(graph), may_zero
         graph, counts = with_counts(graph) if native else (graph, {})
         self._graph, whole = graph, Graph(graph.inputs, [*graph.outputs, *counts])
         in_torch = _torch_nodes(whole, native, context.library is not None)
@@ -93,7 +98,12 @@ class Program:
         Threads that race for it all get one, for the context keeps the weights of each that runs.
         """
         return Program(
-            self._source, self._context, native=self._is_native, emulate=True, allows=self._allows
+            self._source,
+            self._context,
+            native=self._is_native,
+            emulate=True,
+            allows=self._allows,
+            may_zero=self.may_zero,
         )
 
     def warm(

@@ -15,7 +15,7 @@ from fusion_backend import native
 from fusion_backend._util.locks import building
 from fusion_backend.calling.tensors import dtype_name, plain
 from fusion_backend.errors import FusionError, InputError
-from fusion_backend.graph import Dim, dims, dtypes
+from fusion_backend.graph import dims, dtypes
 from fusion_backend.graph.consistency import Inconsistent
 from fusion_backend.report import Kernel, TimedStep
 from fusion_backend.runtime.batches import Batches, TooLarge
@@ -29,7 +29,7 @@ from fusion_backend.runtime.schedule import Schedule
 from fusion_backend.runtime.sizes import Trace
 from fusion_backend.runtime.units import TAKE_POST_OPS
 from fusion_backend.runtime.views import ShapeError
-from fusion_backend.runtime.warming import sizes_up_to
+from fusion_backend.runtime.warming import sizes_to_warm
 
 MAX_OPEN_PLANS = 256  # only a model that has one for each size of an image comes near it
 MAX_PLANS = 2048
@@ -103,16 +103,10 @@ class Segment:
         """
         if (last := self.plans.last) is None:
             return
-        own, fixed = dict(zip(self._names, last.sizes, strict=True)), last.notes.trace.fixed
-        counts = {name for name in own if dims.is_from_data(Dim(name))} - fixed
-        free = {n: sizes[n] for n in own if n not in counts | fixed and sizes.get(n, 0) > 1}
-        for some in (*sizes_up_to(free), {}):
-            # A count of a mask is taken to grow with the other sizes.
-            growth = math.prod(size / max(own[name], 1) for name, size in some.items())
-            each = {**sizes, **own, **some, **{n: math.ceil(own[n] * growth) for n in counts}}
-            if allows(each):
-                with contextlib.suppress(InputError, TooLarge):
-                    self._plan_at(last.notes.dtypes, each)
+        own = dict(zip(self._names, last.sizes, strict=True))
+        for each in sizes_to_warm(own, sizes, last.notes.trace.fixed, allows):
+            with contextlib.suppress(InputError, TooLarge):
+                self._plan_at(last.notes.dtypes, each)
 
     def kernels(self) -> Sequence[Kernel]:
         return self.plans.last.notes.kernels if self.plans.last else ()

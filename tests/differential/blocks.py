@@ -4,6 +4,7 @@ An idiom comes in many spellings, some of which are near misses that must not fu
 """
 
 import contextlib
+import functools
 import warnings
 
 import torch
@@ -396,6 +397,50 @@ def attention(w):
         y = w.let(f"{weights} @ {v}")
     if y.rank == 4 and w.chance(0.5):
         w.let(f"{y}.transpose(1, 2).flatten(2)")
+
+
+@block(3)
+def padded_texts(w):
+    """Layers over texts with a mask, and then a reader that may or may not need the padding."""
+    heads, depth = w.pick(2, 1, 3), w.pick(4, 2, 5)
+    width, kept = heads * depth, w.input(w.batch, w.length, dtype="bool")
+    private = functools.partial(w.let, is_shared=w.chance(0.1))
+    at = f"torch.arange({kept}.shape[1])"
+    mask = w.pick(kept, f"({at} < {kept}.sum(1, True))", f"({at} >= (~{kept}).sum(1, True))")
+    mask, x = w.let(f"{mask} | False"), w.input(w.batch, w.length, width)
+
+    def layer(x):
+        return private(f"{w.part(f'nn.Linear({width}, {width})')}({x})")
+
+    for _ in range(w.pick(1, 2, 0)):
+        split = f"unflatten(-1, ({heads}, {depth})).transpose(1, 2)"
+        q, k, v = (private(f"{layer(x)}.{split}") for _ in range(3))
+        if w.chance(0.25):
+            q = private(f"{q} * ({w.pick(at, f'{mask}.cumsum(1)[:, None]')}[..., None] * 0.3).cos()")
+        band = w.pick("True", f"({at}[:, None] >= {at})", f"(({at}[:, None] - {at}).abs() < 2)")
+        seen = f"({mask}[:, None, None] & {band})"
+        low = w.pick("torch.finfo(torch.float32).min", -1e9, -3.0)
+        y = w.pick(
+            f"F.scaled_dot_product_attention({q}, {k}, {v}, {seen})",
+            f"({q} @ {k}.mT / 2 + torch.where({seen}, 0.0, {low})).softmax(-1) @ {v}",
+            f"({q} @ {k}.mT).masked_fill(~{seen}, {low}).softmax(-1) @ {v}",
+        )
+        x = private(f"{x} + {layer(private(f'({y}).transpose(1, 2).flatten(2)'))}")
+        mixing = w.pick("tanh()", "softmax(-1)", "tanh()", "roll(1, -1)", "cumsum(1)", "flip(1)")
+        x = private(f"{x}.{mixing}")
+    x, last = layer(x), f"{mask}.sum(1) - 1"
+    for _ in range(w.pick(1, 1, 2)):
+        w.let(
+            w.pick(
+                f"({x} * {mask}[..., None]).sum(1)",
+                f"{x}[:, {w.pick(0, -1, ':2', '1::9')}]",
+                f"{x}[torch.arange({x}.shape[0]), {last}]",
+                f"{x}.gather(1, ({last}).clamp(min=0)[:, None, None].expand(-1, 1, {width}))",
+                f"{x}.masked_fill({w.pick('~', '')}{mask}[..., None], -2).amax(1)",
+                f"{x}[{w.pick(0, -1)}]",
+                f"{x}.mean(1)",
+            )
+        )
 
 
 # Norms

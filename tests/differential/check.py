@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import random
+import re
 import tempfile
 import warnings
 from collections import Counter
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 import fusion_backend as fb
 from fusion_backend.checking.tolerance import Reference
 from fusion_backend.graph.graph import every_node
+from fusion_backend.runtime.rewrites import padding
 from fusion_backend.runtime.tuner import Tuner
 from fusion_backend.subgraph import registry
 from tests.differential import refusals
@@ -23,6 +25,7 @@ from tests.differential.calls import Call
 from tests.differential.programs import CALLS
 from tests.differential.recorder import in_place_of_export
 
+_SKIPPED = re.compile("^(padding: .*skip padded|unread_rows)")
 _INT8 = {
     "calib_mode": ["naive", "naive", "none", "entropy"],
     "quantized_dtype": ["auto", "int8", "uint8"],
@@ -36,6 +39,7 @@ _CAPS = (
     ("calls refused", "calls of free sizes", 0.08, 3),
     ("bad ids that no output depends on", "calls with a bad id", 0.05, 3),
     ("calibrations refused", "calibrations", 0.05, 3),
+    ("calls with a NaN from padding", "calls that skip padding", 0.15, 3),
     ("values within noise", "values compared", 0.03, 10_000),
     ("values excused", "values compared", 0.0005, 1_000),
 )
@@ -55,7 +59,8 @@ def check(program, *, exported):
         return found
 
     counting = mock.patch.object(Reference, "difference", counted)
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"), counting:
+    any_size = mock.patch.object(padding, "MIN_WORK", 0)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), counting, any_size:
         run = _Check(program, reached)
         (run.with_free_sizes if exported else run.with_fixed_sizes)()
     return reached
@@ -221,6 +226,7 @@ class _Check:
     def count(self, fast):
         reached = [f"pattern {name}" for name in patterns_of(fast.symbol)]
         reached += [f"kernel {x.kernel}" for x in fast.report().kernels if "torch:" not in x.kernel]
+        reached += [f"skip {x.split(':')[0]}" for x in fast.report().notes if _SKIPPED.search(x)]
         self.reached.update(set(reached) - self.reached.keys())
 
     def compare_call(self, name, fast, call, reference):
@@ -231,7 +237,15 @@ class _Check:
             assert self.is_dead(call, answers), f"{where}: a bad id was let through"
             self.reached["bad ids that no output depends on"] += name == "ONEDNN"
             return
-        if found := reference.difference(answers):
+        found = reference.difference(answers)
+        if fast._program.skips_padding and name == "ONEDNN":
+            self.reached["calls that skip padding"] += 1
+        if found and fast._program.skips_padding and any(x.isnan().any() for x in reference.values):
+            # Eager's NaN may have come from the padding. All other values must still be right.
+            pairs = zip(answers, reference.values, strict=True)
+            found = reference.difference([x.where(~eager.isnan(), eager) for x, eager in pairs])
+            self.reached["calls with a NaN from padding"] += name == "ONEDNN"
+        if found:
             label = [*self.program.outputs, *self.program.inputs][found[0]]
             raise AssertionError(f"{where}: {label} {found[1]}\n{fast.report()}")
         self.reached["calls compared"] += 1

@@ -4,7 +4,7 @@ A lowered graph has no fused nodes, but for those with a Python kernel. Each nod
 may be of one of the lowered ops.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from fusion_backend.graph import Graph, Node, dims
@@ -17,28 +17,37 @@ from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.groups import opened
 from fusion_backend.runtime.low_precision import choose_precisions, has_int8_kernels
 from fusion_backend.runtime.rewrites.accumulation import expose_reductions, hides_a_reduction
-from fusion_backend.runtime.rewrites.bands import use_bands
+from fusion_backend.runtime.rewrites.bands import drop_true_terms, use_bands
 from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
 from fusion_backend.runtime.rewrites.int8 import keep_int8_tables, use_int8_kernels
 from fusion_backend.runtime.rewrites.int8_emulation import emulate_int8
+from fusion_backend.runtime.rewrites.padding import skip_padding
 from fusion_backend.runtime.rewrites.precision import write_out_roundings
 from fusion_backend.runtime.rewrites.retrieval import fuse_retrieval
 from fusion_backend.runtime.rewrites.siblings import merge_sibling_layers
 from fusion_backend.runtime.rewrites.tables import fold_tables
+from fusion_backend.runtime.rewrites.unread_rows import skip_unread_rows
 
 VERIFY = False  # whether `verify` runs after each rewrite. The tests turn it on
 
 
 def prepare(
-    graph: Graph, context: Context | None, *, native: bool, safe: bool, emulate: bool = False
+    graph: Graph,
+    context: Context | None,
+    *,
+    native: bool,
+    safe: bool,
+    emulate: bool = False,
+    may_zero: Collection[int] = (),
 ) -> Graph:
     """The graph to run. With no context, what only serves speed is left out.
 
     Unless all is to run in torch, each fused node's body takes its place. With `emulate`, int8 is
-    computed in float32 even where it has kernels.
+    computed in float32 even where it has kernels. The outputs that `may_zero` numbers may have
+    zeros at their padded positions.
     """
     graph = open_fused_nodes(graph, safe=safe) if native else opened(graph, lambda node: None)
-    for rewrite in _rewrites(graph, context, native, safe, emulate):
+    for rewrite in _rewrites(graph, context, native, safe, emulate, may_zero):
         with noting_reads() as reads:
             graph = rewrite(graph)
         if context:
@@ -60,7 +69,12 @@ def open_fused_nodes(graph: Graph, *, safe: bool) -> Graph:
 
 
 def _rewrites(
-    graph: Graph, context: Context | None, native: bool, safe: bool, emulate: bool
+    graph: Graph,
+    context: Context | None,
+    native: bool,
+    safe: bool,
+    emulate: bool,
+    may_zero: Collection[int],
 ) -> Iterator[Callable[[Graph], Graph]]:
     if any(node.op in QUANTIZERS for node in graph.nodes):
         if native:
@@ -74,12 +88,17 @@ def _rewrites(
     # An emulation goes by the precisions that were chosen, and reported, for its program.
     if context and not emulate:
         choose_precisions(graph, context)
+        yield drop_true_terms
+        if context.options.skips("unread_rows"):
+            yield partial(skip_unread_rows, context=context)
         yield fuse_retrieval
         if context.library:
             yield partial(fold_tables, context=context)
             yield merge_sibling_layers
     yield partial(write_out_roundings, with_kernels=context.features if context else ())
     yield decompose_batch_norms
+    if context and context.options.skips("padding"):
+        yield partial(skip_padding, context=context, may_zero=may_zero)
     if context and context.options.skips("masked_blocks"):
         yield partial(use_bands, context=context)
 

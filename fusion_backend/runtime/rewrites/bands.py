@@ -12,16 +12,34 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fusion_backend.graph import Graph, Node, dtypes
-from fusion_backend.graph.build import apply, constant, reshape
+from fusion_backend.graph.build import apply, constant, expand, reshape
 from fusion_backend.graph.positions import POSITION_DTYPES, Progression, progressions
 from fusion_backend.ops import ALL_OPS, ATTENTIONS
 from fusion_backend.ops.dims import Size
 from fusion_backend.runtime.context import Context
-from fusion_backend.runtime.groups import adopted
+from fusion_backend.runtime.groups import adopted, rewrite
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_HIDDEN = -5e8  # the kernel skips a key whose score is filled with this or less
+HIDDEN = -5e8  # the kernel skips a key whose score is filled with this or less
 _MAX_DEPTH = 32  # of the expression that is searched
+
+
+def drop_true_terms(graph: Graph) -> Graph:
+    """A mask of keys is often joined with `query >= 0`, which makes it as large as the scores."""
+    positions = progressions(graph)
+
+    def is_true(node: Node) -> bool:
+        if node.op != "ge" or node.inputs[0] not in positions or _number(node.inputs[1]) != 0:
+            return False
+        return all(isinstance(n, int) and n >= 0 for n in positions[node.inputs[0]][:2])
+
+    def drop(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        for side in (0, 1) if node.op == "and" else ():
+            if is_true(node.inputs[side]):
+                return expand(inputs[1 - side], node.shape)
+        return None
+
+    return rewrite(graph, drop) if any(map(_is_masked, graph.nodes)) else graph
 
 
 def use_bands(graph: Graph, context: Context) -> Graph:
@@ -34,7 +52,7 @@ def use_bands(graph: Graph, context: Context) -> Graph:
 
 def _with_bands(graph: Graph) -> Graph:
     """The parts of a mask are made from the old graph's nodes, and then moved to the new one."""
-    split = functools.cache(functools.partial(_band_and_rest, progressions(graph)))
+    split = functools.cache(functools.partial(band_and_rest, progressions(graph)))
     renewed: dict[Node, Node] = {x: x for x in graph.inputs}
 
     def moved(node: Node) -> Node:
@@ -64,14 +82,14 @@ def _is_masked(node: Node) -> bool:
 def _what_is_skipped(node: Node) -> str | None:
     if not _is_masked(node):
         return None
-    if node.attrs["fill"] > _HIDDEN and any(x.dtype == "bool" for x in node.inputs):
+    if node.attrs["fill"] > HIDDEN and any(x.dtype == "bool" for x in node.inputs):
         return f"no key is skipped, since a score of {node.attrs['fill']:g} may still have weight"
     if node.op.startswith("banded_"):
         return "the mask is a band, which is not built, and the keys outside it are skipped"
     return "the keys that the mask hides from neighbouring queries are skipped"
 
 
-def _band_and_rest(
+def band_and_rest(
     positions: Mapping[Node, Progression], mask: Node, queries: Size, keys: Size
 ) -> tuple[Node, Node] | None:
     """A vector of diagonals and a mask, the smaller of which is `mask` at each place."""
