@@ -416,7 +416,9 @@ def padded_texts(w):
         split = f"unflatten(-1, ({heads}, {depth})).transpose(1, 2)"
         q, k, v = (private(f"{layer(x)}.{split}") for _ in range(3))
         if w.chance(0.25):
-            q = private(f"{q} * ({w.pick(at, f'{mask}.cumsum(1)[:, None]')}[..., None] * 0.3).cos()")
+            q = private(
+                f"{q} * ({w.pick(at, f'{mask}.cumsum(1)[:, None]')}[..., None] * 0.3).cos()"
+            )
         band = w.pick("True", f"({at}[:, None] >= {at})", f"(({at}[:, None] - {at}).abs() < 2)")
         seen = f"({mask}[:, None, None] & {band})"
         low = w.pick("torch.finfo(torch.float32).min", -1e9, -3.0)

@@ -26,14 +26,6 @@ from fusion_backend.runtime.views import View
 
 # The weights keep, at every batch, the layout that oneDNN wants for this one.
 _TYPICAL_ROWS = 256
-# Our kernel is faster up to so many rows, as it costs less to start, and on weights that the
-# second-level cache does not hold, as it fetches them ahead of their use.
-_FEW_ROWS = 64
-_CACHED_BYTES = 512 << 10
-# With so few inputs or outputs, a layer is little more than one pass over its rows.
-_THIN = 16
-# oneDNN adds up more inputs than this less exactly than eager does.
-_DEEP = 1024
 _UNITS = (1024, 32, 1)  # of the pieces in which open rows run
 
 
@@ -42,10 +34,8 @@ def has_panels(builder: PlanBuilder, layer: Layer) -> bool:
 
 
 def own_pays(builder: PlanBuilder, layer: Layer) -> bool:
-    depth, columns = layer.depth, layer.channels
-    is_large = depth > _DEEP or 4 * depth * columns > _CACHED_BYTES
-    suits = is_large or min(depth, columns) <= _THIN or layer.rows <= _FEW_ROWS
-    return suits and "avx2" in builder.context.features
+    """It is level with oneDNN's or faster, takes any number of rows, and needs no OpenMP."""
+    return "avx2" in builder.context.features
 
 
 def emit_own(builder: PlanBuilder, layer: Layer, threads: int) -> None:
