@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import machine
@@ -69,6 +70,7 @@ class Worker:
         self, row_name: str, replay: list[Arguments], calibration: Sequence[Arguments] = ()
     ) -> Measurement:
         self.row, self.replay, self.again = ROWS[row_name], replay, 0.0
+        self.last_pool: list[Arguments] = []
         rng = np.random.default_rng(EXAMPLE_SEED)
         example = self.row.draw(rng)
         task = Task(
@@ -89,7 +91,7 @@ class Worker:
         # TorchScript compiles in its second call, and torch.compile again for a batch of one.
         warm_up = [example] * (2 if self.engine == "torchscript" else 1)
         if replay:
-            warm_up.append(tuple(array[:1].copy() for array in self.row.draw(rng)))
+            warm_up.append(pytree.tree_map(lambda array: array[:1].copy(), self.row.draw(rng)))
         self._run(warm_up)
         if self.row.largest:
             largest = self.runner.adapt(WORKLOADS[self.row.workload].draw(rng, *self.row.largest))
@@ -128,8 +130,9 @@ class Worker:
         start = time.perf_counter()
         times = [each for share in spread(time_calls, self.runner.calls, shares) for each in share]
         elapsed = time.perf_counter() - start
-        if self.row.varied:
-            self.again += sum(time_calls(self.runner.calls[0], pool))
+        if self.row.varied:  # those of the round before, whose rows have left the caches
+            self.again += sum(time_calls(self.runner.calls[0], self.last_pool))
+            self.last_pool = pool
         gc.enable()
         if times and not self.replay:
             self.call_seconds = float(np.median(times))
@@ -147,7 +150,8 @@ class Worker:
         return [np.asarray(call(*adapt(arguments))).copy() for arguments in pool]
 
     def seconds_again(self) -> float | None:
-        return self.again if self.callers == 1 and self.again else None
+        last = sum(time_calls(self.runner.calls[0], self.last_pool))
+        return self.again + last if self.callers == 1 and last else None
 
     def peak_mb(self) -> float:
         return max(0.0, machine.peak_mb() - self.baseline_mb)
