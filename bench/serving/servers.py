@@ -59,7 +59,8 @@ def infinity(command: Sequence[str], model: str, cpus: Sequence[int]) -> Startin
     flags += [] if "--model-id" in flags else ["--model-id", model]
     flags += ["--served-model-name", "minilm", "--url-prefix", "/v1", "--log-level", "error"]
     flags += ["--device", "cpu", "--host", HOST, "--port", str(port)]
-    return _running([program, "v2", *flags], port, cpus, ready=["/health"])
+    threads = ["env", f"OMP_NUM_THREADS={len(cpus)}"]
+    return _running([*threads, program, "v2", *flags], port, cpus, ready=["/health"])
 
 
 def unbatched(model: Path, onnx: Path, cpus: Sequence[int]) -> Starting:
