@@ -19,7 +19,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--soak", type=int, metavar="SECONDS", help="soak for so long, and run no race")
     add("--rate", type=int, default=2000, help="the soak's requests a second")
     add("--texts", type=Path, metavar="TSV", help="race on MiniLM, with these sentences: SST-2's")
-    add("--infinity", action="append", metavar="COMMAND", help="infinity_emb and flags; repeatable")
+    add("--infinity", action="append", metavar="COMMAND", help="its Python and flags; repeatable")
     given = parser.parse_args(arguments)
     if not (given.soak or given.texts or shutil.which("wrk")):
         parser.error("the race needs wrk on the PATH")

@@ -40,6 +40,11 @@ class Server:
     def memory_mb(self) -> float:
         return sum(process.memory_full_info().pss for process in self._family()) / 2**20
 
+    def cpus(self) -> set[int]:
+        """Those that any of its threads may run on."""
+        threads = (thread for process in self._family() for thread in process.threads())
+        return {cpu for thread in threads for cpu in os.sched_getaffinity(thread.id)}
+
     def _family(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
@@ -54,13 +59,14 @@ def ours(model: Path, cpus: Sequence[int], workers: int, *flags: object) -> Star
 
 
 def infinity(command: Sequence[str], model: str, cpus: Sequence[int]) -> Starting:
-    """`command` is the program and any flags, which may name another copy of the model."""
-    port, (program, *flags) = _free_port(), command
+    """`command` is its environment's Python and any flags, which may name another copy of the model."""
+    port, (python, *flags) = _free_port(), command
     flags += [] if "--model-id" in flags else ["--model-id", model]
     flags += ["--served-model-name", "minilm", "--url-prefix", "/v1", "--log-level", "error"]
     flags += ["--device", "cpu", "--host", HOST, "--port", str(port)]
-    threads = ["env", f"OMP_NUM_THREADS={len(cpus)}"]
-    return _running([*threads, program, "v2", *flags], port, cpus, ready=["/health"])
+    program = ["env", f"OMP_NUM_THREADS={len(cpus)}", python, "-I"]
+    program.append(str(Path(__file__).with_name("infinity_main.py")))
+    return _running([*program, "v2", *flags], port, cpus, ready=["/health"])
 
 
 def unbatched(model: Path, onnx: Path, cpus: Sequence[int]) -> Starting:

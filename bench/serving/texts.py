@@ -25,6 +25,7 @@ CONNECTIONS = 32
 OURS, IN_PROCESS = "fusion-backend", f"In process, {CONNECTIONS} sentences a call"
 
 _ROUTE = "/v1/embeddings"
+_WARM_SECONDS = 10
 _TIMEOUT = 2.0  # seconds that a request may take under overload
 
 
@@ -36,7 +37,7 @@ def run(
     rounds: int,
     seconds: int,
 ) -> None:
-    """`infinity` has a command, with its flags, for each way in which Infinity is to be run."""
+    """`infinity` has a Python and flags for each way in which Infinity is to be run."""
     allowed = sorted(os.sched_getaffinity(0))
     cpus, client_cpus = allowed[:cores], allowed[cores:] or allowed
     lines = sentences_file.read_text(encoding="utf-8").splitlines()[1:]
@@ -57,7 +58,10 @@ def run(
         turns = {name: partial(_rate, each, sentences) for name, each in running.items()}
         turns[IN_PROCESS] = partial(_in_process, fast, sentences, cpus)
         for turn in (*turns.values(), partial(_rate, hurried, sentences)):
-            turn(3)
+            turn(_WARM_SECONDS)
+        for name, server in running.items():
+            if server.cpus() - set(cpus):
+                raise SystemExit(f"{name} has threads outside its cores")
         print("All are warm, and the timing starts", file=sys.stderr, flush=True)
 
         rates: dict[str, list[float]] = {name: [] for name in turns}
