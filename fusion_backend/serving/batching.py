@@ -12,6 +12,7 @@ from time import monotonic
 
 import numpy as np
 
+from fusion_backend.errors import InputError
 from fusion_backend.graph import Array
 from fusion_backend.serving.costs import Cost
 from fusion_backend.serving.exchange import Exchange
@@ -55,10 +56,8 @@ class Batcher:
         work, peak_bytes, answer_bytes = form.cost
         is_cut = form.kind is not None and form.rows > 1 and model.takes_any_rows
         is_cut = is_cut and not self.fits(work, peak_bytes)
-        if is_cut:
-            peak_bytes = self.form_of(model.layout.cut(tensors, 0, 1)).cost.peak_bytes
         held = other_bytes + form.input_bytes + answer_factor * answer_bytes
-        if peak_bytes > limit or held > limit:
+        if (peak_bytes > limit and not is_cut) or held > limit:
             raise too_much_memory(model.describe(tensors), max(peak_bytes, held), limit)
 
         lane = self._in_pieces if is_cut else self._whole
@@ -184,20 +183,30 @@ class _Pieces(Lane):
 
     def _next_call(self, jobs: list[Job]) -> Call:
         job = next((job for job in jobs if job.rows_done), jobs[0])
-        batcher, start, end = self._batcher, job.rows_done, job.form.rows
-        if job.form.kind is None:
-            tensors, piece = job.tensors, job.form
-        else:
-            # From the share of the rows that would fit if they were all alike.
-            rows = 1 << (end * batcher.model.call_work // job.form.cost.work).bit_length()
-            while True:
-                tensors = batcher.model.layout.cut(job.tensors, start, min(start + rows, end))
-                piece = batcher.form_of(tensors)
-                if rows == 1 or batcher.fits(piece.cost.work, piece.cost.peak_bytes):
-                    break
-                rows //= 2
+        batcher, limit = self._batcher, self._batcher.settings.max_memory
+        try:
+            tensors, piece = self._cut(job)
+        except InputError:  # the model takes the request's sizes, and not those of this piece
+            _start_again_whole(job)
+            tensors, piece = self._cut(job)
         self._piece = piece
+        if (peak_bytes := piece.cost.peak_bytes) > limit:
+            refusal = too_much_memory(batcher.model.describe(tensors), peak_bytes, limit)
+            return Call([job], piece.cost.work, None, lambda: [refusal])
         return Call([job], piece.cost.work, None, lambda: [batcher.run_alone(tensors, piece.rows)])
+
+    def _cut(self, job: Job) -> tuple[list[Array], Form]:
+        if job.form.kind is None:
+            return job.tensors, job.form
+        batcher, start, end = self._batcher, job.rows_done, job.form.rows
+        # It starts above the number of rows that would fit if they were all alike.
+        rows = 1 << min(end * batcher.model.call_work // job.form.cost.work, end).bit_length()
+        while True:
+            tensors = batcher.model.layout.cut(job.tensors, start, min(start + rows, end))
+            piece = batcher.form_of(tensors)
+            if rows == 1 or batcher.fits(piece.cost.work, piece.cost.peak_bytes):
+                return tensors, piece
+            rows //= 2
 
     def _deliver(self, job: Job, outcome: Answer | Refusal) -> None:
         if isinstance(outcome, Refusal):
@@ -206,12 +215,23 @@ class _Pieces(Lane):
         elif self._piece.rows == job.form.rows:
             job.end(outcome)
         elif not self._batcher.has_each_row(outcome, self._piece.rows):
-            job.form, job.rows_done, job.parts = job.form._replace(kind=None), 0, []
+            _start_again_whole(job)
         else:
             job.parts.append(outcome)
             job.rows_done += self._piece.rows
             job.work = max(job.work - self._piece.cost.work, 1)
             if job.rows_done == job.form.rows:
-                job.end([np.concatenate(parts) for parts in zip(*job.parts, strict=True)])
+                job.end(_joined(job.parts))
             elif job.work * self.pace > _MARGIN * (job.exchange.deadline - monotonic()) > 0:
                 job.end(Refusal(429, "the request cannot finish by its deadline: send it in parts"))
+
+
+def _start_again_whole(job: Job) -> None:
+    job.form, job.rows_done, job.parts = job.form._replace(kind=None), 0, []
+
+
+def _joined(parts: list[Answer]) -> Answer | Refusal:
+    try:
+        return [np.concatenate(each) for each in zip(*parts, strict=True)]
+    except (MemoryError, ValueError) as error:  # which must not stop the lane
+        return as_refusal(error)

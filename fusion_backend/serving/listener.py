@@ -105,7 +105,7 @@ class Listener(uvicorn.Server):
     async def _hold(self, connection: Connection, accepted: socket.socket) -> None:
         """From before a TLS handshake to the connection's end. Cancelling this closes it."""
         loop, tls = asyncio.get_running_loop(), self.config.ssl
-        with accepted, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the transport owns the socket, even if it fails
             transport, _ = await loop.connect_accepted_socket(lambda: connection, accepted, ssl=tls)
             try:
                 await connection.ended.wait()

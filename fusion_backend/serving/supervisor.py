@@ -132,7 +132,7 @@ class Supervisor:
             file.close()
         ours.close()
         ports = self._ports
-        ports.close(keep_http=True)
+        ports.close(keep_http=index < len(ports.http))  # a scout never listens
         take_share(index % len(ports.http), len(ports.http))
         Worker(index, theirs, ports.http, ports.address, self._settings, self._loader).run()
 

@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import tritonclient.grpc as triton
 
 import fusion_backend as fb
 from fusion_backend.serving.model import adapt
@@ -65,7 +66,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(files):
-    with Server(files, "--max-body-mb", 1, "--timeout", 3) as running:
+    with Server(files, "--max-body-mb", 1, "--timeout", 3, "--grpc-port", 0) as running:
         yield running
 
 
@@ -111,6 +112,13 @@ def test_clients_that_never_read_are_bounded_and_cut_off(server, stays_in_bounds
         assert server.metric("requests_total", model="spread", code="429").value > 25
         assert server.infer("one", x=column(1)) == 1
         wait_until(lambda: server.fetch("/v2/models/spread/infer", json.loads(body))[0] == 200)
+
+
+def test_grpc_gives_back_the_memory_of_answers_that_were_read(server, stays_in_bounds):
+    inputs = [triton.InferInput("x", [500, 1], "FP32").set_data_from_numpy(column(500))]
+    with triton.InferenceServerClient(server.grpc_url) as client:
+        for _ in range(12):
+            assert client.infer("spread", inputs).as_numpy("output_0").shape == (500, 1024)
 
 
 def test_requests_that_are_sent_ahead_are_bounded(server, stays_in_bounds):
@@ -166,12 +174,14 @@ def swap(server, path, files):
     wait_until(lambda: server.infer("m", x=column(1)) == 2)
 
 
-def test_idle_connections_make_room_and_leave_descriptors_for_a_swap(path, files):
-    with Server(path, python=(sys.executable, "-c", FEW_FILES)) as server, ExitStack() as stack:
+@pytest.mark.parametrize("port", ["url", pytest.param("grpc_url", marks=pytest.mark.slow)])
+def test_idle_connections_make_room_and_leave_descriptors_for_a_swap(path, files, port):
+    python = (sys.executable, "-c", FEW_FILES)
+    with Server(path, "--grpc-port", 0, python=python) as server, ExitStack() as stack:
         (worker,) = server.workers
         before = memory(worker, "VmHWM")
         for _ in range(300):
-            stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            stack.enter_context(socket.create_connection(getattr(server, port).split(":")))
         swap(server, path, files)
         assert server.workers == [worker]
         assert memory(worker, "VmHWM") - before < BOUND

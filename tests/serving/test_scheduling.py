@@ -11,6 +11,7 @@ from torch import nn
 
 import fusion_backend as fb
 from fusion_backend.serving import lanes
+from fusion_backend.serving.costs import Cost
 from fusion_backend.serving.model import adapt
 from tests.helpers import randomise
 from tests.serving.in_process import Routes, stub
@@ -188,3 +189,16 @@ def test_the_newest_go_first_while_clients_give_up():
 
     asyncio.run(send_all())
     assert seen == [3, 2, 1]
+
+
+def test_a_piece_that_the_model_refuses_or_that_is_too_large_stops_no_lane():
+    def check(tensors):
+        rows, width = tensors[0].shape
+        if rows == 3:
+            raise fb.InputError("any number of rows but 3")
+        return Cost(rows, peak_bytes=(width > 1) << 40)
+
+    routes = Routes(replace(stub(), check=check, call_work=4))
+    replies = routes.together([ones(7, 1), ones(8, 2), ones(8, 1)])
+    assert [reply.status for reply in replies] == [200, 413, 200]
+    assert first_output(replies[0].json).shape == (7, 1)
