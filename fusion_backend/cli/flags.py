@@ -82,4 +82,6 @@ def _parameter(setting: config.Setting) -> inspect.Parameter:
 
 def _metavar(setting: config.Setting) -> str:
     """A setting's kind shows in what it makes of a text."""
+    if isinstance(setting.default, str):
+        return "WORD"
     return {int: "N", tuple: "NAMES"}.get(type(setting.parse("1")), "PATH")
