@@ -332,5 +332,5 @@ class FusedModel:
 @functools.cache
 def _warn_of_missing_onednn() -> None:
     logging.getLogger("fusion_backend").warning(
-        "%s, so layers run in torch: %s", NO_ONEDNN, onednn.choose().why
+        "%s, so convolutions run in torch: %s", NO_ONEDNN, onednn.choose().why
     )

@@ -20,7 +20,7 @@ _MAX_RANK = 8
 class _Rule:
     lower: Lowering
     check: Check
-    needs_onednn: bool
+    needs_onednn: Callable[[Node], bool]
 
 
 _RULES: dict[str, _Rule] = {}
@@ -36,7 +36,7 @@ def any_dtype(node: Node) -> None:
 
 
 def lowers(
-    ops: str | Iterable[str], check: Check = float32_only, *, needs_onednn: bool = False
+    ops: str | Iterable[str], check: Check = float32_only, *, needs_onednn: Callable[[Node], bool] = lambda node: False
 ) -> Callable[[Lowering], Lowering]:
     """Register a lowering for the units that these ops lead. `check` declines a node."""
 
@@ -57,7 +57,7 @@ def why_not_native(node: Node, has_onednn: bool) -> str | None:
             require(value.dtype in dtypes.PLAIN, f"we have no {value.dtype} kernel for it")
             require(len(value.shape) <= _MAX_RANK, f"it has more than {_MAX_RANK} axes")
         _RULES[node.op].check(node)
-        require(has_onednn or not _RULES[node.op].needs_onednn, NO_ONEDNN)
+        require(has_onednn or not _RULES[node.op].needs_onednn(node), NO_ONEDNN)
     except Decline as reason:
         return str(reason)
     return None

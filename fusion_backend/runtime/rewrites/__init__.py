@@ -92,9 +92,8 @@ def _rewrites(
         if context.options.skips("unread_rows"):
             yield partial(skip_unread_rows, context=context)
         yield fuse_retrieval
-        if context.library:
-            yield partial(fold_tables, context=context)
-            yield merge_sibling_layers
+        yield partial(fold_tables, context=context)
+        yield merge_sibling_layers
     yield partial(write_out_roundings, with_kernels=context.features if context else ())
     yield decompose_batch_norms
     if context and context.options.skips("padding"):

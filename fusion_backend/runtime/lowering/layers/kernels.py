@@ -88,7 +88,12 @@ def _check_layer(node: Node) -> None:
     require("conv" not in node.op or 0 not in node.inputs[1].shape, "its weight is empty")
 
 
-@lowers("linear conv conv_transpose matmul", _check_layer, needs_onednn=True)
+def _needs_onednn(node: Node) -> bool:
+    """Our own kernels cover any `matmul`, and a `linear` whose weight can be packed beforehand."""
+    return "conv" in node.op or (node.op == "linear" and not node.inputs[1].is_constant)
+
+
+@lowers("linear conv conv_transpose matmul", _check_layer, needs_onednn=_needs_onednn)
 @lowers("int8_linear int8_conv", any_dtype)
 def _lower(builder: PlanBuilder, unit: Unit) -> None:
     layer = Layer(builder, unit)

@@ -51,8 +51,8 @@ def _panels(builder: PlanBuilder, layer: Layer) -> View:
     if layer.depth == 0:
         width = native.panel_width()
         return builder.constant(np.empty((-(-layer.channels // width), 0, width), "float32"))
-    layout = _weights_layout(builder, layer, "float32")
-    if geometry := panel_geometry(layout):
+    layout = builder.context.library and _weights_layout(builder, layer, "float32")
+    if layout and (geometry := panel_geometry(layout)):
         return packed(builder, layer.weight, layout).window(*geometry)
     return own_panels(builder, layer.weight)
 
