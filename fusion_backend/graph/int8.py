@@ -22,11 +22,17 @@ def quant_params(node: Node) -> tuple[float, int]:
     return float(node.attrs["scale"]), int(node.attrs["zero_point"])
 
 
+def is_depthwise(layer: Node) -> bool:
+    """Its kernel multiplies in 32 bits, so its weights have no limit on their groups."""
+    groups = layer.attrs.get("groups", 1)
+    return bool(groups > 1 and layer.input("weight").shape[:2] == (groups, 1))
+
+
 def why_no_kernel(layer: Node) -> str | None:
     """For a `linear` or a `conv` whose weight has fixed sizes."""
     attrs, (outputs, *run) = layer.attrs, layer.input("weight").shape
-    if attrs.get("groups", 1) != 1:
-        return "a grouped convolution has no int8 kernel"
+    if attrs.get("groups", 1) != 1 and not is_depthwise(layer):
+        return "a grouped convolution has no int8 kernel, unless each group is one channel"
     inputs, *taps = map(int, run)  # type: ignore[arg-type]
     if not outputs or not inputs * math.prod(taps):
         return "its weight is empty"

@@ -47,6 +47,7 @@ class Int8Layer(NamedTuple):
     high: float = float("inf")
     out_factors: Any = None  # what turns the result into steps of `out`
     out_zero_point: int = 0
+    is_depthwise: bool = False
 
 
 class ItemScores(NamedTuple):

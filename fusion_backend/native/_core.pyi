@@ -322,8 +322,9 @@ def fully_connected(
     high: float,
     out: Operand,
     threads: int,
+    activation: Instruction | None = None,
 ) -> Step:
-    """out [M, N] = clamp(source [M, K] @ weights + bias [N] + addend [M, N], low, high).
+    """out [M, N] = activation(clamp(source [M, K] @ weights + bias [N] + addend, low, high)).
 
     `panels` [ceil(N / W), K, W] holds W columns of the weights at a time, where W is a multiple of
     `vector_lanes`. The last axis of all but `source` is dense. `addend` may be `out`.
@@ -340,6 +341,9 @@ def int8_layer(
     is rounded to 127 steps of its largest magnitude and then has the zero point 128.
 
     The sums are exact for weights that are as graph/int8.py says.
+
+    In a depthwise layer, column j reads byte j of each run, and runs are as long as the padded
+    columns. A panel is then [runs, P] weights of any int8 value, each as an int16 and a zero.
     """
 
 def matmul(a: Operand, b: Operand, scale: float, out: Operand, threads: int) -> Step:

@@ -187,8 +187,7 @@ class Quantizer:
         in_case = {*self._widest.movers, *branches} if self._settings.finds_ranges else ()
         for value in itertools.chain(*self._groups()):
             if self._needs_range(value) or value in in_case:
-                # The weight has the count, where the value's own may be a formula of free sizes.
-                wanted = {(x.axis, x.weight.shape[1]) for x in self._readers.get(value, ())}
+                wanted = {(x.axis, x.channels) for x in self._readers.get(value, ())}
                 axis, channels = wanted.pop() if len(wanted) == 1 else (None, 1)
                 assert isinstance(channels, int)
                 observed[value] = Statistics(axis, channels)

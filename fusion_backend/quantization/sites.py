@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusion_backend._util.decline import Decline, require
-from fusion_backend.graph import Node, int8
+from fusion_backend.graph import Node, Size, int8
 from fusion_backend.graph.graph import parts_of
 
 _WEIGHTED = ("linear", "conv", "conv_transpose")
+_FEWEST_DEPTHWISE_CHANNELS = 64  # the int8 kernel takes as long for fewer
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,11 @@ class Site:
     def axis(self) -> int:
         """The channel axis of the source."""
         return 1 if self.layer.op == "conv" else len(self.source.shape) - 1
+
+    @property
+    def channels(self) -> Size:
+        """The source's, as the weight has them: its own may be a formula of free sizes."""
+        return self.weight.shape[0 if int8.is_depthwise(self.layer) else 1]
 
     @property
     def weight(self) -> Node:
@@ -47,6 +53,8 @@ def site_of(node: Node, *, is_dynamic: bool) -> Site:
     require(all(x.is_constant for x in weights), "its weights are computed at run time")
     if reason := int8.why_no_kernel(layer):
         raise Decline(reason)
+    is_narrow = int8.is_depthwise(layer) and layer.attrs["groups"] < _FEWEST_DEPTHWISE_CHANNELS
+    require(not is_narrow, "a depthwise convolution of so few channels is faster in float32")
     require(layer.op == "linear" or not is_dynamic, "a convolution needs calibrated scales")
     require(not source.is_constant, "its input is a constant")
     require(all(np.isfinite(x.value).all() for x in weights), "its weights hold NaN or inf")

@@ -31,7 +31,7 @@ def choose_factors(
     `rounding_noise(factors)` is the mean squared error of each channel, times the factors.
     """
     variance = statistics.sample.var(axis=0, dtype=np.float64)
-    readers = [_LayerWeight(weight, variance) for weight in weights]
+    readers = [_reader(weight, variance) for weight in weights]
     power = sum(x.power for x in readers) + is_read_whole / (variance.sum() or 1)
     peaks, norms = np.maximum(statistics.high, -statistics.low), np.sqrt(power)
     effects = peaks * norms
@@ -58,7 +58,7 @@ def layer_noise(
 ) -> float:
     """The variance that rounding adds to the layers' results, as a share of their own."""
     variance = statistics.sample.var(axis=0, dtype=np.float64)
-    readers = (_LayerWeight(weight, variance) for weight in weights)
+    readers = (_reader(weight, variance) for weight in weights)
     return float(sum(rounding_noise / factors**2 @ x.power + x.noise(factors) for x in readers))
 
 
@@ -76,3 +76,23 @@ class _LayerWeight:
         steps = (self._peaks / factors.astype(np.float32)).max(axis=1) / _WEIGHT_STEPS
         squares = np.square(steps, dtype=np.float64).sum()
         return float(squares / 12 * (self._variance @ factors**2) / self._signal)
+
+
+class _DepthwiseWeight:
+    """Each channel has a scale of its own, which takes up its factor at no cost."""
+
+    def __init__(self, weight: Array, variance: Array) -> None:
+        taps = weight.reshape(len(weight), -1).astype(np.float64)
+        power = np.square(taps).sum(axis=1)
+        signal = float(power @ variance) or 1.0
+        self.power = power / signal
+        squares = np.square(np.abs(taps).max(axis=1) / 127)
+        self._noise = float(squares @ variance * taps.shape[1] / 12 / signal)
+
+    def noise(self, factors: Array) -> float:
+        return self._noise
+
+
+def _reader(weight: Array, variance: Array) -> _LayerWeight | _DepthwiseWeight:
+    is_depthwise = weight.shape[1] != len(variance)
+    return _DepthwiseWeight(weight, variance) if is_depthwise else _LayerWeight(weight, variance)

@@ -28,19 +28,24 @@ def quantize_weight(
     """
     source, bias = layer.input("weight"), layer.optional_input("bias")
     joins, scaling = int8.joins_last_taps(layer), 1 if factors is None else factors.ravel()
-    weight = computed(_smoothed, source, *([] if factors is None else [constant(factors)]))
-    scales = computed(functools.partial(_row_scales, joins_last_taps=joins), weight, name="")
+    is_depthwise = int8.is_depthwise(layer)
+    smooth = _smoothed_by_output if is_depthwise and factors is not None else _smoothed
+    weight = computed(smooth, source, *([] if factors is None else [constant(factors)]))
+    of_groups = functools.partial(_row_scales, joins_last_taps=joins)
+    scales = computed(_table_scales if is_depthwise else of_groups, weight, name="")
     scales = scales if by_channel else computed(_largest, scales)
     integers = computed(_rounded, weight, scales, dtype="int8")
     released: dict[Node, Node] = {}
-    if statistics:
+    if statistics and not is_depthwise:  # whose few weights use all 8 bits
         # The recipe rounds plainly, since it would have to hold the statistics to do this again.
         better = round_together(_in_steps(weight.value, scales.value), statistics, scaling)
         fits = int8.group_peaks(int8.as_rows(better, joins)) < int8.GROUP_LIMIT
         chosen = np.where(fits.reshape(-1, *[1] * (better.ndim - 1)), better, integers.value)
         integers = computed(_rounded, weight, scales, dtype="int8", value=chosen)
+    if statistics:
         mean, name = constant(statistics.mean * scaling), bias.name if bias else ""
-        terms = filter(None, [computed(_mean_error, weight, integers, scales, mean), bias])
+        error = _mean_error_by_output if is_depthwise else _mean_error
+        terms = filter(None, [computed(error, weight, integers, scales, mean), bias])
         bias = without_sources(
             computed(_corrected_bias, *terms, dtype="float32", name=name), released
         )
@@ -53,6 +58,12 @@ def _smoothed(weight: Array, factors: Array | None = None) -> Array:
     if factors is None:
         return weight
     return np.asarray(weight / factors.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 2)))
+
+
+@recipe("smooth_depthwise")
+@rowwise(2)
+def _smoothed_by_output(weight: Array, factors: Array) -> Array:
+    return _in_steps(weight, factors.astype(np.float32))
 
 
 @recipe("weight_scales")
@@ -89,6 +100,12 @@ def _mean_error(weight: Array, integers: Array, scales: Array, mean: Array) -> A
     return np.asarray(np.einsum("oi,i->o", lost.reshape(*weight.shape[:2], -1).sum(2), mean))
 
 
+@recipe("mean_rounding_error_depthwise")
+@rowwise(4)
+def _mean_error_by_output(weight: Array, integers: Array, scales: Array, mean: Array) -> Array:
+    return np.asarray(_mean_error(weight, integers, scales, np.ones(1)) * mean)
+
+
 @recipe("corrected_bias")
 @rowwise(2)
 def _corrected_bias(error: Array, bias: Array | int = 0) -> Array:
@@ -111,5 +128,6 @@ def quantize_table(table: Node) -> tuple[Node, Node]:
 @recipe("table_scales")
 @rowwise(1)
 def _table_scales(table: Array) -> Array:
-    peaks = np.maximum(table.max(axis=1), -table.min(axis=1))
+    rest = tuple(range(1, table.ndim))
+    peaks = np.maximum(table.max(axis=rest), -table.min(axis=rest))
     return np.asarray(np.maximum(peaks / 127, _MIN_SCALE))

@@ -5,7 +5,6 @@ import torch
 
 import fusion_backend as fb
 from examples import census
-from tests.helpers import LIBRARY
 
 ADULT = Path(__file__).parents[3] / "shared" / "data" / "adult"
 
@@ -96,7 +95,7 @@ def test_the_script_trains_fuses_and_reports(tmp_path, capsys):
     report = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines()}
     assert report["eager"][1] == report["fused"][1] == "1.0000"
     assert float(report["largest"][-1]) < 1e-5
-    assert report["ops"][-1] == "0" or LIBRARY is None
+    assert report["ops"][-1] == "0"
 
 
 @pytest.mark.skipif(not ADULT.is_dir(), reason="the UCI Adult files are not beside the checkout")

@@ -96,3 +96,15 @@ def test_operands_that_do_not_fit(change, message):
     operands = {name: Slots()(tensor) for name, tensor in tensors.items()}
     with pytest.raises(ValueError, match=message):
         native.fully_connected(**operands, low=0, high=1, threads=1)
+
+
+@pytest.mark.parametrize("sizes", [(37, 19, 53), (20, 3000, 70), (64, 64, 1), (3, 0, 5)])
+def test_an_activation_comes_once_after_the_last_pass_and_the_bounds(threads, sizes):
+    rows, depth, columns = sizes
+    x, weight, slots = torch.randn(rows, depth), torch.randn(columns, depth) / 30, Slots()
+    bias, addend = torch.randn(columns), torch.randn(rows, columns)
+    operands = slots(x), slots(panels_of(weight, native.panel_width())), slots(bias), slots(addend)
+    out, gelu = slots.out((rows, columns), layout="padded"), ("gelu", "float32", (0,), ())
+    step = native.fully_connected(*operands, -1, 2, out, threads, gelu)
+    expected = F.gelu((F.linear(x, weight, bias) + addend).clamp(-1, 2))
+    assert_close(slots.run(step), expected, atol=1e-4)

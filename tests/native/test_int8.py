@@ -20,9 +20,13 @@ def weights_of(columns, depth):
 def run_layer(source, weights, threads, row_rank=1, dtype=torch.float32, **parts):
     slots, (width, strip) = Slots(), native.int8_panel_widths()
     columns, run = len(weights), source.shape[-1]
-    rows = functional.pad(weights.reshape(columns, -1, run), (0, -run % 8)).flatten(1)
-    rows = functional.pad(rows, (0, 0, 0, -columns % width))
-    panels = rows.reshape(-1, strip, rows.shape[1] // 4, 4).transpose(1, 2)
+    padded = functional.pad(weights, (0, 0, 0, -columns % width))
+    if is_depthwise := source.shape[row_rank:].numel() != weights.shape[1]:
+        taps = (padded.int() & 0xFFFF).unflatten(0, (-1, width)).mT
+        panels = taps.flatten(1).contiguous().view(torch.int8)
+    else:
+        rows = functional.pad(padded.unflatten(1, (-1, run)), (0, -run % 8)).flatten(1)
+        panels = rows.reshape(-1, strip, rows.shape[1] // 4, 4).transpose(1, 2)
 
     def each(name, default=None, dtype=torch.float32):
         if (value := parts.get(name, default)) is None:
@@ -32,7 +36,7 @@ def run_layer(source, weights, threads, row_rank=1, dtype=torch.float32, **parts
 
     layer = (
         slots(parts.get("source_factors")),
-        slots(panels.reshape(len(rows) // width, -1).contiguous()),
+        slots(panels.reshape(len(padded) // width, -1).contiguous()),
         each("offsets", 0, torch.int32),
         each("scales", 1),
         each("bias", 0),
@@ -43,6 +47,7 @@ def run_layer(source, weights, threads, row_rank=1, dtype=torch.float32, **parts
         *parts.get("bounds", (-math.inf, math.inf)),
         each("factors"),
         parts.get("zero_point", 0),
+        is_depthwise,
     )
     out = slots.out((math.prod(source.shape[:row_rank]), columns), dtype, "padded")
     return slots.run(native.int8_layer(slots(source), row_rank, layer, out, threads))
@@ -74,6 +79,21 @@ def test_rows_may_be_windows_on_an_image(threads, channels):
     windows = image.as_strided((2, 4, 5, 3, 3 * channels), (n, 2 * h, 2 * w, h, 1))
     expected = product(windows.reshape(40, -1), weights)
     assert_equal(run_layer(windows, weights, threads, row_rank=3), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+@pytest.mark.parametrize("channels", [5, 30, 64, 150])
+def test_depthwise_sums_are_exact_for_any_weights(threads, dtype, channels):
+    image = random_bytes(2, 9, 11, channels + -channels % 64, dtype=dtype)
+    weights = random_bytes(channels, 6, dtype=torch.int8)
+    image[0, :3], weights[0], weights[-1] = torch.iinfo(dtype).max, 127, -128
+    n, h, w, _ = image.stride()
+    windows = image.as_strided((2, 4, 5, 3, 2, w), (n, 2 * h, 2 * w, h, w, 1))
+    unsigned = windows.reshape(40, 6, w)[..., :channels].int() + 128 * (dtype == torch.int8)
+    expected = (unsigned * weights.T).sum(1).float()
+    assert_equal(run_layer(windows, weights, threads, row_rank=3), expected)
+    with pytest.raises(ValueError, match="a byte for each column"):
+        run_layer(windows[..., :-1], weights, threads, row_rank=3)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])

@@ -7,7 +7,7 @@ from torch import nn
 
 import fusion_backend as fb
 from fusion_backend.testing import check_fusion
-from tests.helpers import LIBRARY, Lambda, reason_for
+from tests.helpers import Lambda, reason_for
 
 LOOKUPS = "sg_slice_split_embedding_concat"
 ROWS = 11
@@ -177,7 +177,7 @@ def ranked(request):
 
     model = Model()
     fast = check_fusion(model, rows(4), expect={LOOKUPS: 1}, fold_budget_mb=request.param)
-    assert ("3 tables folded" in str(fast.report())) == bool(request.param) or not LIBRARY
+    assert ("3 tables folded" in str(fast.report())) == bool(request.param)
     return model, fast
 
 

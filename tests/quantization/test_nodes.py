@@ -188,11 +188,37 @@ def test_convolution(conv, shape):
     assert ("int8_layer", "conv") in steps_of(fast)
 
 
+DEPTHWISE = {
+    "3x3": (nn.Conv2d(96, 96, 3, padding=1, groups=96), (96, 7, 6)),
+    "strided, dilated": (nn.Conv2d(70, 70, (5, 2), 2, 0, (1, 2), groups=70), (70, 9, 8)),
+    "1-D": (nn.Conv1d(64, 64, 7, padding=3, groups=64, bias=False), (64, 11)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(("conv", "shape"), **each(DEPTHWISE))
+def test_depthwise_convolution(conv, shape, dtype):
+    fast = Case(apply, conv, draw=rows(shape)).check(quantized_dtype=dtype)
+    assert ("int8_layer", "depthwise conv") in steps_of(fast)
+
+
+def test_a_depthwise_layer_takes_channels_of_any_range_and_passes_on_bytes():
+    """With one scale for all, the small channels would be rounded away."""
+    sizes = torch.logspace(-2, 2, 64).reshape(64, 1, 1)
+    layers = nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.ReLU6(), nn.Conv2d(64, 8, 1)
+    case = Case(apply, *layers, draw=lambda batch: (torch.randn(batch, 64, 5, 5) + 1) * sizes)
+    layers[0].weight.data /= sizes[..., None]
+    case.sym = fb.capture(case.model, case.draw(3)).get_backend_symbol("ONEDNN")
+    assert ("int8_layer", "depthwise conv + clamp + quantize") in steps_of(case.check())
+
+
 def test_what_has_no_kernel_stays_float32_with_its_reason():
-    layers = nn.Conv2d(4, 4, 3, groups=4), nn.ConvTranspose2d(4, 8, 2), nn.Conv2d(8, 4, 1)
+    grouped = [nn.Conv2d(4, 4, 3, padding=1, groups=groups) for groups in (2, 4)]
+    layers = *grouped, nn.ConvTranspose2d(4, 8, 2), nn.Conv2d(8, 4, 1)
     fast = Case(apply, *layers, draw=rows((4, 5, 5))).check()
     assert reasons_of(fast) == [
-        "a grouped convolution has no int8 kernel",
+        "a grouped convolution has no int8 kernel, unless each group is one channel",
+        "a depthwise convolution of so few channels is faster in float32",
         "a transposed convolution has no int8 kernel",
     ]
 

@@ -118,11 +118,19 @@ def test_the_child_of_a_fork_runs_old_shapes_and_new():
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=200)
 
 
-def test_without_onednn_layers_run_in_torch_with_one_warning(monkeypatch, caplog):
+def test_without_onednn_fully_connected_layers_and_products_run_natively(monkeypatch):
+    monkeypatch.setattr(onednn, "load", lambda path: None)
+    model = Lambda(lambda x, layers: (y := layers(x)) @ y.T, mlp())
+    others = [torch.randn(1, 64), torch.randn(300, 64)]
+    check_fusion(model, torch.randn(3, 64), expect={FC: 2}, other_inputs=others, strict=True)
+
+
+def test_without_onednn_convolutions_run_in_torch_with_one_warning(monkeypatch, caplog):
     monkeypatch.setattr(onednn, "load", lambda path: None)
     model_module._warn_of_missing_onednn.cache_clear()
+    layers = randomise(nn.Sequential(nn.Conv1d(4, 4, 3), nn.Linear(6, 6), nn.Conv1d(4, 2, 3)))
     with caplog.at_level(logging.WARNING):
-        fast = check_fusion(mlp(), torch.randn(3, 64), expect={FC: 2})
+        fast = check_fusion(layers, torch.randn(3, 4, 8), expect={FC: 1})
         fast.symbol.bind()
     assert [entry.reason for entry in fast.report().torch_ops] == ["oneDNN is not installed"] * 2
     assert caplog.text.count("oneDNN is not installed") == 1

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 from fusion_backend.testing import check_fusion
-from tests.helpers import Lambda, needs_onednn, randomise
+from tests.helpers import Lambda, randomise
 
-pytestmark = needs_onednn
 
 FC = "sg_onednn_fully_connected"
 

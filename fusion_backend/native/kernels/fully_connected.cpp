@@ -1,5 +1,6 @@
 // Rows times weights that were packed ahead of time into panels of a few columns.
 #include "core/tasks.h"
+#include "kernels/activation.h"
 #include "kernels/matrix_kernels.h"
 #include "kernels/product.h"
 #include "kernels/summation.h"
@@ -10,7 +11,8 @@ namespace {
 class FullyConnected final : public Step {
  public:
   FullyConnected(const Operand& source, const Operand& panels, const OptionalOperand& bias,
-                 const OptionalOperand& addend, Clamp clamp, const Operand& out, int threads)
+                 const OptionalOperand& addend, Clamp clamp, Activation activation,
+                 const Operand& out, int threads)
       : Step(kernel_name("fully_connected"), threads),
         source_(reads(source)),
         panels_(reads(panels)),
@@ -18,6 +20,7 @@ class FullyConnected final : public Step {
         addend_(reads(addend)),
         out_(writes(out)),
         clamp_(clamp),
+        activation_(activation),
         blocks_(cached_row_blocks(out.shape[0], source.shape[1])) {
     const Index depth = panels.shape[1];
     pass_depth_ = ceil_div(
@@ -81,12 +84,17 @@ class FullyConnected final : public Step {
       product.upcoming = product.a + floats + panel * product.upcoming_count;
     }
     multiply(product);
+    if (!is_last || !activation_) return;
+    for (Index i = 0; i < product.rows; ++i) {
+      activation_(product.c + i * product.c_row, product.columns);
+    }
   }
 
   Operand source_, panels_;
   OptionalOperand bias_, addend_;
   Operand out_;
   Clamp clamp_;
+  Activation activation_;
   Pieces blocks_;
   Index pass_depth_;
   // Many rows and few weights: then it is the rows that come from afar, and are fetched ahead.
@@ -155,7 +163,7 @@ class DotProducts final : public Step {
 
 StepPtr fully_connected(const Operand& source, const Operand& panels, const OptionalOperand& bias,
                         const OptionalOperand& addend, float low, float high, const Operand& out,
-                        int threads) {
+                        int threads, const std::optional<Instruction>& activation) {
   source.expect("the source", DType::float32, 2);
   panels.expect("the panels", DType::float32, 3);
   out.expect("the destination", DType::float32, 2);
@@ -176,10 +184,11 @@ StepPtr fully_connected(const Operand& source, const Operand& panels, const Opti
     require(addend->is_dense(1), "the addend's rows must be dense");
   }
   const Clamp clamp{low, high};
-  if (DotProducts::pays(source, columns)) {
+  if (!activation && DotProducts::pays(source, columns)) {
     return std::make_unique<DotProducts>(source, panels, bias, addend, clamp, out, threads);
   }
-  return std::make_unique<FullyConnected>(source, panels, bias, addend, clamp, out, threads);
+  return std::make_unique<FullyConnected>(source, panels, bias, addend, clamp,
+                                          Activation(activation), out, threads);
 }
 
 }  // namespace fusion::FUSION_ISA

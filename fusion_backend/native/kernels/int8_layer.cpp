@@ -59,7 +59,8 @@ class Int8LayerStep final : public Step {
         row_rank_(row_rank),
         layer_(layer),
         out_(writes(out)),
-        code_(code_of("the destination", out, layer.factors, layer.zero_point)) {
+        code_(code_of("the destination", out, layer.factors, layer.zero_point)),
+        activation_(layer.activation) {
     take_source();
     take_layer();
 
@@ -100,7 +101,7 @@ class Int8LayerStep final : public Step {
     require(count(0, row_rank_) == out_.shape[0], "the source and the destination differ in rows");
     const Index runs = count(row_rank_, last);
     run_depth_ = round_up(source_.shape[last], kInt8DepthUnit);
-    depth_ = count_of({runs, run_depth_});
+    depth_ = count_of({runs, layer_.is_depthwise ? Index{sizeof(int32_t)} : run_depth_});
     require(depth_ > 0 && depth_ <= kMaxInt8Depth, "an int8 layer has no inputs, or too many");
     for_each_offset(source_, row_rank_, last, 0, runs, [&](Index at) { runs_.push_back(at); });
 
@@ -110,6 +111,11 @@ class Int8LayerStep final : public Step {
     expect_numbers("the source's factors", reads(layer_.source_factors), DType::float32,
                    source_.shape[last]);
     is_staged_ = source_.dtype != DType::uint8 || source_.shape[last] != run_depth_;
+    if (!layer_.is_depthwise) return;
+    require(!rounds_rows() && source_.shape[last] == panel_count() * kInt8PanelColumns,
+            "a run of a depthwise layer has a byte for each column of its panels");
+    kind_ = source_.dtype == DType::int8 ? Int8Kind::signed_depthwise : Int8Kind::depthwise;
+    is_staged_ = false;
   }
 
   void take_layer() {
@@ -125,13 +131,6 @@ class Int8LayerStep final : public Step {
     if (const OptionalOperand addend = reads(layer_.addend)) {
       addend_code_ = code_of("the addend", *addend, layer_.addend_scales, layer_.addend_zero_point);
       addend->expect_shape("the addend", out_.shape);
-    }
-    if (const auto& activation = layer_.activation) {
-      const Formula checked({DType::float32}, {*activation});
-      require(activation->arguments.size() == 1 && checked.result_dtype() == DType::float32,
-              "an activation is a function of one float");
-      activation_ = find_operation(activation->op, DType::float32, DType::float32);
-      std::ranges::transform(activation->immediates, immediates_, as_float);
     }
   }
 
@@ -157,6 +156,8 @@ class Int8LayerStep final : public Step {
       return frame.data<int8_t>(layer_.panels) + at % panel_count() * layer_.panels.strides[0];
     };
     const Int8Product product{
+        .kind = kind_,
+        .first_column = column,
         .rows = blocks_.size(index),
         .columns = std::min(kInt8PanelColumns, out_.shape[1] - column),
         .starts = starts,
@@ -189,7 +190,6 @@ class Int8LayerStep final : public Step {
         .addend_scales = numbers(layer_.addend_scales),
         .addend_code = addend_code_,
         .activation = activation_,
-        .immediates = immediates_,
         .clamp = {layer_.low, layer_.high},
         .factors = numbers(layer_.factors),
         .code = code_,
@@ -243,8 +243,8 @@ class Int8LayerStep final : public Step {
   Int8Layer layer_;
   Operand out_;
   ByteCode code_, addend_code_;
-  Operation activation_ = nullptr;
-  float immediates_[3] = {};
+  Activation activation_;
+  Int8Kind kind_ = Int8Kind::dense;
   Dims runs_;  // where each starts, from the start of its row
   Index run_depth_, depth_, pitch_, lists_bytes_;
   bool is_staged_;

@@ -6,8 +6,8 @@
 // widened, which takes three multiplications where the usual sequence takes four.
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/matrix_kernels.h"
-#include "kernels/operations.h"
 #include "kernels/product.h"
 #include "kernels/quantize.h"
 
@@ -27,8 +27,7 @@ struct Int8Epilogue {
   Index addend_row;            // in bytes, as is c_row
   const float* addend_scales;  // null if the addend is of floats
   ByteCode addend_code;
-  Operation activation;
-  const float* immediates;
+  Activation activation;
   Clamp clamp;
   const float* factors;  // from values to steps; null if `c` is of floats
   ByteCode code;
@@ -36,8 +35,13 @@ struct Int8Epilogue {
   Index c_row;
 };
 
+// A depthwise product has no sum over channels: a column reads one byte of each run.
+enum class Int8Kind { dense, depthwise, signed_depthwise };
+
 // Rows of unsigned bytes times one panel, on one thread.
 struct Int8Product {
+  Int8Kind kind;
+  Index first_column;  // of the panel, in the layer
   Index rows, columns;
   const uint8_t* const* starts;  // of each row
   // A row is `run_count` runs, at these distances from its start.

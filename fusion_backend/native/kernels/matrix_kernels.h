@@ -20,6 +20,7 @@ struct Int8Layer {
   float low, high;
   OptionalOperand factors;
   int zero_point;
+  bool is_depthwise;
 };
 
 // How attention gets from products to weights. _core.pyi says what each part is.
@@ -37,7 +38,8 @@ FUSION_KERNEL(Index int8_strip_width())
 
 FUSION_KERNEL(StepPtr fully_connected(const Operand& source, const Operand& panels,
                                       const OptionalOperand& bias, const OptionalOperand& addend,
-                                      float low, float high, const Operand& out, int threads))
+                                      float low, float high, const Operand& out, int threads,
+                                      const std::optional<Instruction>& activation))
 FUSION_KERNEL(StepPtr int8_layer(const Operand& source, int row_rank, const Int8Layer& layer,
                                  const Operand& out, int threads))
 FUSION_KERNEL(StepPtr matmul(const Operand& a, const Operand& b, float scale, const Operand& out,

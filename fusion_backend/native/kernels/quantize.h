@@ -56,13 +56,24 @@ struct PartialQuad {
     if (left >= kLanes) return FUSION_ISA::store(to + v * kLanes, value);
     if (left > 0) store_first(to + v * kLanes, value, left);
   }
+#if FUSION_LANES == 16
+  FUSION_INLINE __mmask64 mask() const { return (uint64_t{1} << count) - 1; }
+  FUSION_INLINE void store(uint8_t* to, ByteVec bytes) const {
+    _mm512_mask_storeu_epi8(to, mask(), __m512i(bytes));
+  }
+#else
   FUSION_INLINE void store(uint8_t* to, ByteVec bytes) const {
     copy_few<kQuadLanes>(to, &bytes, count);
   }
+#endif
   // The same bytes, where a whole quad of them can be read.
   FUSION_INLINE const uint8_t* whole(const uint8_t* from, ByteVec& spare) const {
+#if FUSION_LANES == 16
+    spare = ByteVec(_mm512_maskz_loadu_epi8(mask(), from));
+#else
     spare = ByteVec{};
     copy_few<kQuadLanes>(&spare, from, count);
+#endif
     return reinterpret_cast<const uint8_t*>(&spare);
   }
 };
@@ -84,6 +95,17 @@ class FiniteCheck {
  private:
   Vec marks_[2] = {};
 };
+
+// A byte for each lane, with zeros above it.
+FUSION_INLINE IntVec widened(const uint8_t* from) {
+#if FUSION_LANES == 16
+  return IntVec(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_epi8(from)));
+#elif FUSION_LANES == 8
+  return IntVec(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#else
+  return IntVec{from[0], from[1], from[2], from[3]};
+#endif
+}
 
 // A quantization, ready for use. An int8 is the uint8 128 above it, with the top bit flipped.
 class ByteCode {
@@ -148,16 +170,6 @@ class ByteCode {
       for (int lane = 0; lane < kLanes; ++lane) bytes[v * kLanes + lane] = whole[lane];
     }
     return bytes;
-#endif
-  }
-
-  static FUSION_INLINE IntVec widened(const uint8_t* from) {
-#if FUSION_LANES == 16
-    return IntVec(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_epi8(from)));
-#elif FUSION_LANES == 8
-    return IntVec(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
-#else
-    return IntVec{from[0], from[1], from[2], from[3]};
 #endif
   }
 

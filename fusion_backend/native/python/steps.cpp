@@ -55,7 +55,7 @@ template <>
 Int8Layer read(nb::handle value) {
   return read_record<Int8Layer, OptionalOperand, Operand, Operand, Operand, Operand,
                      OptionalOperand, OptionalOperand, int, std::optional<Instruction>, float,
-                     float, OptionalOperand, int>(value);
+                     float, OptionalOperand, int, bool>(value);
 }
 
 template <>
@@ -116,7 +116,8 @@ void bind_steps(nb::module_& module) {
           nb::arg("inputs"), nb::arg("instructions"));
 
 #define DEF_STEP(name, ...) def_step(module, #name, FUSION_FORMS(name), __VA_ARGS__)
-  DEF_STEP(fully_connected, "source", "panels", "bias", "addend", "low", "high", "out", "threads");
+  DEF_STEP(fully_connected, "source", "panels", "bias", "addend", "low", "high", "out", "threads",
+           nb::arg("activation") = nb::none());
   DEF_STEP(matmul, "a", "b", "scale", "out", "threads");
   DEF_STEP(attention, "query", "key", "value", "masks", "scoring", "out", "threads",
            nb::arg("band") = nb::none(), nb::arg("spans") = nb::none());

@@ -74,7 +74,7 @@ def _layer(node: Node) -> Node | None:
         return None
     steps, scales = weight.inputs
     rows = int8.as_rows(steps.value, int8.joins_last_taps(node))
-    if int8.group_peaks(rows).max() > int8.GROUP_LIMIT:
+    if not int8.is_depthwise(node) and int8.group_peaks(rows).max() > int8.GROUP_LIMIT:
         return None
     bias = bias or [constant(np.zeros(len(rows), np.float32))]
     inputs = (source.inputs[0], steps, scales, *bias, *source.inputs[1:])

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from fusion_backend import native
 from fusion_backend.graph import Node
+from fusion_backend.ops import ALL_OPS
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.elementwise import run_elementwise
+from fusion_backend.runtime.lowering.elementwise import run_elementwise, spelling
 from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.views import View
 
@@ -90,6 +92,10 @@ class Epilogue:
     def take_bounds(self) -> tuple[float, float]:
         return self.take(_bounds) or _NO_BOUNDS
 
+    def take_activation(self) -> native.Instruction | None:
+        """ReLU is left to a kernel's bounds."""
+        return self.take(_activation)
+
     def is_dead(self, post_op: PostOp) -> bool:
         """Whether the result may be written over the operand."""
         builder, layer, operand = self._builder, self._layer, post_op.operand
@@ -133,3 +139,11 @@ def _bounds(post_op: PostOp) -> tuple[float, float] | None:
     given = (0, None) if node.op == "relu" else (node.attrs["min"], node.attrs["max"])
     low, high = (a if b is None else float(b) for a, b in zip(_NO_BOUNDS, given, strict=True))
     return (low, high) if low <= high else None  # which a bound of NaN fails too
+
+
+def _activation(post_op: PostOp) -> native.Instruction | None:
+    node = post_op.node
+    if node.op == "relu" or "activation" not in ALL_OPS[node.op].traits or not post_op.is_float32:
+        return None
+    op, immediates = spelling(node)
+    return op, "float32", (0,), immediates

@@ -7,10 +7,8 @@ import numpy as np
 from fusion_backend import native
 from fusion_backend.graph import Array, Node, int8
 from fusion_backend.graph.build import constant
-from fusion_backend.ops import ALL_OPS
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.elementwise import spelling
-from fusion_backend.runtime.lowering.layers.epilogue import Epilogue, PostOp
+from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
 from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.movement import pad_into
 from fusion_backend.runtime.views import View, dense_strides
@@ -28,11 +26,14 @@ def emit_linear(builder: PlanBuilder, layer: Layer, threads: int) -> None:
 def emit_conv(builder: PlanBuilder, layer: Layer, threads: int) -> None:
     node, source = layer.node, layer.source
     _, run, *taps = layer.weight_shape
-    if int8.joins_last_taps(node):
+    unit, is_depthwise = int8.DEPTH_UNIT, int8.is_depthwise(node)
+    if is_depthwise:
+        run, (unit, _) = layer.channels, native.int8_panel_widths()
+    elif int8.joins_last_taps(node):
         run *= taps.pop()
-    if any(node.attrs["before"]) or any(node.attrs["after"]):
-        image = _padded(builder, layer, source)
-        run += -run % int8.DEPTH_UNIT  # which spares the kernel a copy of each window
+    if is_depthwise or any(node.attrs["before"]) or any(node.attrs["after"]):
+        image = _padded(builder, layer, source, unit)
+        run += -run % unit  # which spares the kernel a copy of each window
     else:
         image = builder.dense(source, layer.order)
 
@@ -45,11 +46,11 @@ def emit_conv(builder: PlanBuilder, layer: Layer, threads: int) -> None:
     _emit(builder, layer, windows, 1 + len(steps), threads)
 
 
-def _padded(builder: PlanBuilder, layer: Layer, source: View) -> View:
+def _padded(builder: PlanBuilder, layer: Layer, source: View, unit: int) -> View:
     """The image inside a border of its zero point, with room behind it to round a run up."""
     before, after = (0, 0, *layer.node.attrs["before"]), (0, 0, *layer.node.attrs["after"])
     shape = tuple(map(sum, zip(before, source.shape, after, strict=True)))
-    room = builder.allocate(source.dtype, (math.prod(shape) + int8.DEPTH_UNIT,))
+    room = builder.allocate(source.dtype, (math.prod(shape) + unit,))
     whole = room.window(shape, dense_strides(shape, layer.order))
     zero = builder.constant(np.array(layer.node.attrs["quant_params"][1], source.dtype))
     pad_into(builder, source, whole, before, zero)
@@ -66,7 +67,7 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threa
 
     addend = epilogue.take_addend(layer.as_matrix, lambda x: goes_by_channel(x.dequantize))
     dequantize = epilogue.taken[0].dequantize if addend else None
-    activation, (low, high) = epilogue.take(_activation), epilogue.take_bounds()
+    activation, (low, high) = epilogue.take_activation(), epilogue.take_bounds()
     quantize = epilogue.take(
         lambda x: x.node if x.node.op == "quantize" and goes_by_channel(x.node) else None
     )
@@ -74,7 +75,11 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threa
     packed, (width, strip) = builder.context.packed, native.int8_panel_widths()
     scale, zero_point = node.attrs["quant_params"] or (1, 0)
     zero_point += 0 if source.dtype == "uint8" else _CENTER
-    joins = int8.joins_last_taps(node)
+    joins, is_depthwise = int8.joins_last_taps(node), int8.is_depthwise(node)
+    if is_depthwise:
+        panels = packed(_depthwise_panels, layer.weight, width=width)
+    else:
+        panels = packed(_panels, layer.weight, joins=joins, width=width, strip=strip)
 
     def for_each_column(values: Node, factor: float = 1) -> View:
         count = layer.channels
@@ -88,7 +93,7 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threa
     factors = node.optional_input("factors") if node.op == "int8_linear" else None
     parts = native.Int8Layer(
         source_factors=builder.view(factors) if factors else None,
-        panels=builder.view(packed(_panels, layer.weight, joins=joins, width=width, strip=strip)),
+        panels=builder.view(panels),
         offsets=builder.view(packed(_offsets, layer.weight, zero_point=zero_point, width=width)),
         scales=for_each_column(node.input("weight_scales"), scale),
         bias=for_each_column(node.input("bias")),  # which stays a float, and so cannot overflow
@@ -100,8 +105,10 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threa
         high=high,
         out_factors=scales_of(quantize, -1),
         out_zero_point=quantize.attrs["zero_point"] if quantize else 0,
+        is_depthwise=is_depthwise,
     )
-    kind = node.op.removeprefix("int8_") + ("" if node.attrs["quant_params"] else ", scaled by row")
+    kind = "depthwise " * is_depthwise + node.op.removeprefix("int8_")
+    kind += ("" if node.attrs["quant_params"] else ", scaled by row")
 
     def write(out: View) -> None:
         matrix = layer.as_matrix(out)
@@ -112,14 +119,6 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threa
     epilogue.write(layer.as_matrix, write)
 
 
-def _activation(post_op: PostOp) -> native.Instruction | None:
-    """ReLU is left to the kernel's bounds."""
-    if post_op.node.op == "relu" or "activation" not in ALL_OPS[post_op.node.op].traits:
-        return None
-    op, immediates = spelling(post_op.node)
-    return op, "float32", (0,), immediates
-
-
 def _panels(weight: Array, joins: bool, width: int, strip: int) -> Array:
     rows = int8.as_rows(weight, joins)
     depth, fours = rows.shape[1], np.pad(rows, ((0, -len(rows) % width), (0, 0))).view(np.int32)
@@ -127,6 +126,13 @@ def _panels(weight: Array, joins: bool, width: int, strip: int) -> Array:
     strips = panels.view(np.int32).reshape(-1, depth // 4, strip)
     strips[...] = fours.reshape(-1, strip, depth // 4).transpose(0, 2, 1)
     return panels.view(np.int8).reshape(-1, depth * width)
+
+
+def _depthwise_panels(weight: Array, width: int) -> Array:
+    taps = np.pad(weight.reshape(len(weight), -1), ((0, -len(weight) % width), (0, 0)))
+    panels = native.allocate(4 * taps.size).view(np.uint32).reshape(-1, taps.shape[1], width)
+    panels[...] = taps.astype(np.uint16).reshape(len(panels), width, -1).transpose(0, 2, 1)
+    return panels.view(np.int8).reshape(len(panels), -1)
 
 
 def _offsets(weight: Array, zero_point: int, width: int) -> Array:

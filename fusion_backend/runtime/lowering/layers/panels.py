@@ -18,11 +18,12 @@ def emit_fully_connected(
     source = source if source.strides[1] == 1 else builder.dense(source)
     bias, epilogue = layer.bias(builder), Epilogue(builder, layer)
     addend, (low, high) = epilogue.take_addend(layer.as_matrix), epilogue.take_bounds()
+    activation = epilogue.take_activation()
 
     def emit(out: View) -> None:
         matrix, added = layer.as_matrix(out), addend and layer.as_matrix(addend)
         assert matrix is not None
-        step = native.fully_connected(source, panels, bias, added, low, high, matrix, threads)
+        step = native.fully_connected(source, panels, bias, added, low, high, matrix, threads, activation)
         builder.emit(step, epilogue.describe(layer.node.op))
 
     epilogue.write(layer.as_matrix, emit)
