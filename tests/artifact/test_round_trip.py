@@ -23,7 +23,7 @@ from fusion_backend.plugin import FusedOp, Graph, SubgraphProperty, SubgraphSele
 from fusion_backend.report import Trial
 from fusion_backend.subgraph import registry
 from tests.artifact.ranker import columns
-from tests.helpers import LIBRARY, Lambda, needs_onednn
+from tests.helpers import Lambda, needs_onednn
 
 FC = "sg_onednn_fully_connected"
 
@@ -141,7 +141,7 @@ def test_rolling_back(ranker, saved, monkeypatch, by_variable, option, variable,
     counts = loaded.symbol.op_counts()
     assert (counts[FC], counts["linear"], counts["batch_norm"]) == (0, 2, 1)
     assert counts["sg_slice_split_embedding_concat"] == lookups
-    assert bool(loaded.report().torch_ops) == (option == "backend" or LIBRARY is None)
+    assert bool(loaded.report().torch_ops) == (option == "backend")
     assert artifact.summary(loaded.symbol).backend == ("NONE" if option == "backend" else "ONEDNN")
     torch.testing.assert_close(loaded(columns(4)).score, ranker(columns(4)).score)
 

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 
 import fusion_backend as fb
 from fusion_backend import config, native
-from tests.helpers import LIBRARY, Lambda
+from tests.helpers import Lambda
 
 VARIABLES = next(row.variables for row in config.SETTINGS if row.name == "safe_accumulation")
 CANCELLING = torch.tensor([1e8, 1, -1e8]).repeat(1000)
-HAS_ONEDNN = LIBRARY is not None
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +36,7 @@ def error(actual, exact):
 
 def bind_safely(symbol, backend):
     fast = symbol.bind(backend=backend, safe_accumulation=True)
-    assert backend == "NONE" or not HAS_ONEDNN or not fast.report().torch_ops
+    assert backend == "NONE" or not fast.report().torch_ops
     return fast
 
 
@@ -117,7 +116,7 @@ def test_right_only_when_on(case):
     assert fused_op is None or fused_op in plain.symbol.op_counts()
     # With four lanes, the plain softmax happens to add these terms in a harmless order.
     is_lucky = case == "softmax" and native.isa() == "portable"
-    if not is_lucky and (HAS_ONEDNN or case != "attention"):
+    if not is_lucky:
         assert error(plain(*inputs), exact) > 2
     for backend in ("ONEDNN", "NONE"):
         # The log of a sum near 1 keeps the error of float32's powers, which is small but not nil.
@@ -152,9 +151,7 @@ def test_decomposed_ops_agree_with_eager(backend):
 @pytest.mark.parametrize("safe", [False, True])
 def test_integers_add_up_in_int64(safe):
     x = torch.full((2, 300), 2**31 - 1, dtype=torch.int32)
-    fast = fb.optimize(
-        lambda x: (x.sum(1), (x > 0).sum()), x, safe_accumulation=safe, strict=HAS_ONEDNN
-    )
+    fast = fb.optimize(lambda x: (x.sum(1), (x > 0).sum()), x, safe_accumulation=safe, strict=True)
     torch.testing.assert_close(fast(x), (torch.full((2,), 300 * (2**31 - 1)), torch.tensor(600)))
 
 

@@ -7,7 +7,6 @@ from torch import nn
 from fusion_backend.testing import check_fusion
 from tests.helpers import Lambda, randomise
 
-
 FC = "sg_onednn_fully_connected"
 
 

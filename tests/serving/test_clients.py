@@ -21,7 +21,7 @@ from examples import census
 from fusion_backend.cli import main
 from fusion_backend.serving.connection import MAX_HEAD
 from tests.examples.test_census import ADULT
-from tests.helpers import LIBRARY, randomise
+from tests.helpers import randomise
 from tests.models.tools import text
 from tests.serving.tools import Server, census_model, census_rows, eager, first_output, request
 

@@ -36,7 +36,10 @@ def any_dtype(node: Node) -> None:
 
 
 def lowers(
-    ops: str | Iterable[str], check: Check = float32_only, *, needs_onednn: Callable[[Node], bool] = lambda node: False
+    ops: str | Iterable[str],
+    check: Check = float32_only,
+    *,
+    needs_onednn: Callable[[Node], bool] = lambda node: False,
 ) -> Callable[[Lowering], Lowering]:
     """Register a lowering for the units that these ops lead. `check` declines a node."""
 

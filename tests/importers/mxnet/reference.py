@@ -29,6 +29,20 @@ def each(make, *choices):
     return S.Group([make(choice) for choice in choices])
 
 
+def recurrent(mode, directions):
+    """Two layers on steps of x, from states that y gives."""
+    first = S.slice(S.concat(y, y, dim=0), (0, None, 0), (2 * directions, None, 5))
+    states = {"state": first, "state_cell": first * 2} if mode == "lstm" else {"state": first}
+    sizes = {"state_size": 5, "num_layers": 2, "bidirectional": directions == 2}
+    return S.RNN(x, **states, **sizes, mode=mode, state_outputs=True)
+
+
+def gluon_lstm():
+    """Gluon packs the weights in the graph, and starts from zeros whose batch it leaves out."""
+    layer = mx.gluon.rnn.LSTM(5, 2, layout="NTC", bidirectional=True, input_size=6)
+    return layer(x)
+
+
 # A symbol of x and perhaps y, and the shapes that both have in each call.
 OPERATORS = {
     "activations": (
@@ -160,6 +174,12 @@ OPERATORS = {
         ),
         IMAGE,
     ),
+    **{
+        f"{mode} {directions}": (recurrent(mode, directions), CUBE)
+        for mode in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+        for directions in (1, 2)
+    },
+    "gluon lstm": (gluon_lstm(), [(2, 4, 6), (3, 7, 6)]),
     "clipped ids": (
         S.Group(
             [S.Embedding(x * 5, input_dim=4, output_dim=3)]

@@ -65,6 +65,7 @@ def test_model_zoo(tmp_path, name):
         ("retinaface-mnet25", [(1, 3, 128, 128), (2, 3, 201, 150)]),
         ("lffd-plate-small", [(1, 3, 256, 256), (2, 3, 201, 300)]),
         ("squeezenet-v1.1", [(1, 3, 224, 224), (2, 3, 201, 300)]),
+        ("lstm-ptb", [(5, 1), (12, 3)]),
         ("mxnet-legacy-0.8", [(1, 20), (5, 20)]),
     ],
 )

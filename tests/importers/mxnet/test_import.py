@@ -200,3 +200,17 @@ def test_weights_are_updated_by_their_mxnet_names(tmp_path, is_reloaded):
     weights = {name: np.flip(array, 0).copy() for name, array in model.weights.items()}
     fast.update_weights(weights)
     torch.testing.assert_close(fast(x), classify(weights, x).softmax(1))
+
+
+def test_a_fused_lstm_is_unpacked_and_its_steps_and_batch_stay_free(tmp_path):
+    lstm, model = torch.nn.LSTM(3, 4, num_layers=2, bidirectional=True), files.Model()
+    named = sorted(lstm.state_dict().items(), key=lambda item: "bias" in item[0])
+    model.weights["packed"] = np.concatenate([weight.flatten().numpy() for _, weight in named])
+    zeros = model.op("_zeros", shape=(4, 0, 4))
+    sizes = {"state_size": 4, "num_layers": 2, "bidirectional": True, "state_outputs": True}
+    model.op("RNN", model.input(), model.input("packed"), zeros, zeros, mode="lstm", **sizes)
+    path = model.save(tmp_path, *([3, output, 0] for output in range(3)))
+    fast = fb.from_mxnet(path, input_shapes={"data": (2, 1, 3)}).bind(strict=True)
+    assert [x.name for x in fast.outputs] == ["rnn3_output", "rnn3_state", "rnn3_state_cell"]
+    out, states = lstm(x := torch.randn(7, 5, 3))
+    torch.testing.assert_close(fast(x), [out, *states])

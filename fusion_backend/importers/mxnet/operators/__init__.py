@@ -5,6 +5,7 @@ from fusion_backend.importers.mxnet.operators import (  # noqa: F401
     layers,
     lookups,
     movement,
+    recurrent,
     reductions,
 )
 from fusion_backend.importers.mxnet.operators.table import OPERATORS, Csr, Value

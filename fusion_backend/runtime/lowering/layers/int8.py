@@ -108,7 +108,7 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threa
         is_depthwise=is_depthwise,
     )
     kind = "depthwise " * is_depthwise + node.op.removeprefix("int8_")
-    kind += ("" if node.attrs["quant_params"] else ", scaled by row")
+    kind += "" if node.attrs["quant_params"] else ", scaled by row"
 
     def write(out: View) -> None:
         matrix = layer.as_matrix(out)

@@ -23,7 +23,9 @@ def emit_fully_connected(
     def emit(out: View) -> None:
         matrix, added = layer.as_matrix(out), addend and layer.as_matrix(addend)
         assert matrix is not None
-        step = native.fully_connected(source, panels, bias, added, low, high, matrix, threads, activation)
+        step = native.fully_connected(
+            source, panels, bias, added, low, high, matrix, threads, activation
+        )
         builder.emit(step, epilogue.describe(layer.node.op))
 
     epilogue.write(layer.as_matrix, emit)
