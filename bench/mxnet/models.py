@@ -69,10 +69,18 @@ def _seeded(name: str, shape: tuple[int, ...]) -> Any:
     return mx.nd.array(np.random.normal(0, spread, shape))
 
 
+def _infer_shapes(symbol: Any, inputs: Mapping[str, Any]) -> Any:
+    """A language model's label, whose shape MXNet cannot infer, has that of its data."""
+    shapes = {name: x.shape for name, x in inputs.items()}
+    known = dict(zip(symbol.list_arguments(), symbol.infer_shape_partial(**shapes)[0], strict=True))
+    if known.get("softmax_label") == ():
+        shapes["softmax_label"] = shapes["data"]
+    return symbol.infer_shape(**shapes)
+
+
 def save(prefix: Path, symbol: Any, inputs: Mapping[str, Any]) -> None:
     """A checkpoint of the symbol, with the row-sparse weights saved as such."""
-    shapes = {name: x.shape for name, x in to_mxnet(inputs).items()}
-    argument_shapes, _, state_shapes = symbol.infer_shape(**shapes)
+    argument_shapes, _, state_shapes = _infer_shapes(symbol, to_mxnet(inputs))
     arguments = {
         name: _seeded(name, shape)
         for name, shape in zip(symbol.list_arguments(), argument_shapes, strict=True)
@@ -91,7 +99,7 @@ def bind(symbol: Any, params_file: Path, inputs: Mapping[str, Any]) -> Any:
     """An executor for inference at the shapes of these NDArrays, which it reads in place."""
     given = {name.partition(":")[2]: x for name, x in (mx.nd.load(str(params_file)) or {}).items()}
     given.update(inputs)
-    shapes, _, _ = symbol.infer_shape(**{name: x.shape for name, x in inputs.items()})
+    shapes, _, _ = _infer_shapes(symbol, inputs)
     arguments = {
         name: mx.nd.zeros(shape) if name.endswith("label") else given[name]
         for name, shape in zip(symbol.list_arguments(), shapes, strict=True)

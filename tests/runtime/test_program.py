@@ -16,7 +16,7 @@ from fusion_backend import model as model_module
 from fusion_backend import onednn
 from fusion_backend.runtime import segment
 from fusion_backend.testing import check_fusion
-from tests.helpers import Lambda, needs_onednn
+from tests.helpers import Lambda, needs_onednn, randomise
 
 FC = "sg_onednn_fully_connected"
 

@@ -68,8 +68,7 @@ def server(tmp_path_factory, census_files, encoder):
     fb.optimize(encoder, None, text(2, 9)).save(folder / "encoder.fused")
     (folder / "notes.txt").write_text("no model")
     home.chmod(0o555)
-    start = ("-c", WITHOUT_TORCH) if LIBRARY else ("-m", "fusion_backend")  # layers need torch then
-    python, env = (sys.executable, *start), os.environ | {"HOME": str(home)}
+    python, env = (sys.executable, "-c", WITHOUT_TORCH), os.environ | {"HOME": str(home)}
     with Server(folder, "--grpc-port", 0, "--max-body-mb", 1, python=python, env=env) as running:
         yield running
     assert not list(home.iterdir())  # root could write there all the same

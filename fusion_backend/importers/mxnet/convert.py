@@ -12,7 +12,7 @@ from fusion_backend.importers.mxnet.operators import OPERATORS, Csr, Value
 from fusion_backend.importers.mxnet.symbol_file import Entry, SymbolFile, SymbolNode
 
 _MAX_SIZE_TEXT = 2000  # a symbol could double the length of a size's expression at each node
-_RNN_OUTPUTS = ("output", "state", "state_cell")
+_RNN_OUTPUTS = ("output", "state_output", "statecell_output")
 _WAYS_OUT = {
     r".*quantiz.*|_sg_(mkldnn|onednn).*": "MXNet has already fused or quantized this graph. Load "
     "the float32 model that it was made from, and fuse or quantize that here",
