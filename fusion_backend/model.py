@@ -318,14 +318,15 @@ class FusedModel:
     def _complain(self) -> None:
         """Of what runs in torch: with an error under `strict`, else only if it is a surprise."""
         torch_ops = self._program.torch_ops
-        if self._context.options.strict and self._context.library is None:
+        lacks_onednn = any(entry.reason == NO_ONEDNN for entry in torch_ops)
+        if self._context.options.strict and lacks_onednn:
             raise FusionError(f"strict is on, and {NO_ONEDNN}: {onednn.choose().why}")
         if self._context.options.strict and torch_ops:
             listed = "".join(f"\n  {entry}" for entry in torch_ops)
             raise FusionError(
                 f"strict is on, and {len(torch_ops)} nodes would run in torch:{listed}"
             )
-        if any(entry.reason == NO_ONEDNN for entry in torch_ops):
+        if lacks_onednn:
             _warn_of_missing_onednn()
 
 

@@ -95,8 +95,9 @@ def test_under_target_the_lack_of_onednn_is_explained_and_the_advice_works(wheel
     (folder / "x.json").write_text(json.dumps({k: x.tolist() for k, x in columns(3).items()}))
     model = ROOT / "tests/artifact/version-1.fused"
     command = ["env/bin/python", "-m", "fusion_backend", "run", model, "x.json"]
-    env = environment(PYTHONPATH="there")
-    said = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True).stderr
+    run(*command, cwd=folder, PYTHONPATH="there")  # on our own kernels
+    facts = json.loads(run(*command[:3], "info", "--json", cwd=folder, PYTHONPATH="there").stdout)
+    said = facts["onednn_choice"]["why"]
     advice = re.search(r"Run `(.*)`, and set (\w+)=(\S+)", said)
     assert advice, said
     run(*f"env/bin/{advice[1]}".split(), cwd=folder)
