@@ -43,7 +43,9 @@ class Attribute(NamedTuple):
 
 def _is_whole(x: Any) -> bool:
     is_integer = type(x) is not bool and isinstance(x, Integral)
-    return isinstance(x, Dim) or (is_integer and -(1 << 63) <= x < 1 << 63)
+    # Both bounds fit in 64 bits: to compare a plan's open size with more would fix that size.
+    most = (1 << 63) - 1
+    return isinstance(x, Dim) or (is_integer and (0 <= x <= most or -most <= x + 1 <= 0))
 
 
 def _is_real(x: Any) -> bool:

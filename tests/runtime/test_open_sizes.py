@@ -281,3 +281,11 @@ def test_each_size_is_checked_against_its_buffers():
     assert plan.at([5]).run([], False)[0].tolist() == [1] * 5
     with pytest.raises(ValueError, match="reads slot 0 up to byte 24 of 20"):
         plan.at([6])
+
+
+def test_the_check_of_a_loaded_models_shapes_leaves_its_sizes_open(tmp_path):
+    fb.optimize(lambda x: x.relu().sum(1), torch.ones(3, 5)).save(tmp_path / "m.fused")
+    fast = fb.load(tmp_path / "m.fused")
+    for size in range(2, 30):
+        assert fast(torch.ones(size, size + 1)).tolist() == [size + 1] * size
+    assert open_plans(fast) <= 5
