@@ -43,6 +43,7 @@ def decode_text(
     shape = inputs[0].shape if inputs else ()
     is_free = len(set(shape)) == 2 == len(shape) and all(isinstance(x, Dim) for x in shape)
     are_tokens = all(x.name in TOKEN_INPUTS and x.dtype == "int64" for x in inputs)
+    are_tokens = are_tokens and tuple(x.name for x in inputs[:2]) == TOKEN_INPUTS[:2]
     expect(is_free and are_tokens and not interface.updates, "its graph does not take tokens")
     expect(tuple(interface.output_names) == spec.output_names, "its outputs are not its task's")
     for output in interface.output_names.values():

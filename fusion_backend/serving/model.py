@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from fusion_backend import api, artifact
 from fusion_backend.calling.shapes import Limits
+from fusion_backend.calling.text import TOKEN_INPUTS
 from fusion_backend.calling.values import batch_names, made_up
 from fusion_backend.errors import FusionError, InputError
 from fusion_backend.graph import Array, Dim
@@ -166,7 +167,10 @@ def _warm(fused: FusedModel, max_memory: int) -> None:
     """Pack the weights, and make the plans of the sizes that a request may have."""
     limits, graph = fused._interface.limits, fused._symbol._graph
     costs, end = Costs(graph, graph.outputs), monotonic() + _WARM_SECONDS
-    fused._run(made_up(limits))
+    tensors = made_up(limits)
+    if fused._interface.text:  # which would skip every token under a mask of zeros
+        tensors[TOKEN_INPUTS.index("attention_mask")][:] = 1
+    fused._run(tensors)
     fused._program.warm(
         {name: min(x.highest or _WARM_SIZE, _WARM_SIZE) for name, x in limits.ranges.items()},
         lambda sizes: monotonic() < end and costs.at(sizes).peak_bytes <= max_memory,

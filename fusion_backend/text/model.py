@@ -43,7 +43,7 @@ class TextModel(FusedModel):
         count, places = len(tokens.prompts), self._interface.output_names.values()
         shapes: list[Sequence[Any]] = [spec.shape[1:] for spec in self.outputs]
         results = [np.empty((count, *shape), np.float32) for shape in shapes]
-        for rows in groups(np.diff(tokens.offsets)):
+        for rows in groups(np.diff(tokens.offsets), self._program.skips_padding):
             inputs = padded(tokens, rows, self._names, self._spec.pad_id)
             outputs = self._call_flat(inputs)
             for result, place in zip(results, places, strict=True):

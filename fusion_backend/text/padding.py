@@ -15,14 +15,17 @@ _CALL_TOKENS = 32  # the padding that takes as long as one more call does
 _MOST_TOKENS = 4096  # in a rectangle of several texts: a larger one is no faster
 
 
-def groups(lengths: Array) -> Iterator[Array]:
-    """The indices of texts that are near enough in length to be padded to one."""
+def groups(lengths: Array, skips_padding: bool = False) -> Iterator[Array]:
+    """The indices of texts that are near enough in length to be padded to one.
+
+    A model that skips padding only looks it up, so for that one any lengths are near enough.
+    """
     order = np.argsort(-lengths, kind="stable")
     descending, start, padding = lengths[order].tolist(), 0, 0
     for index, length in enumerate(descending):
         padding += descending[start] - length
         is_full = (index + 1 - start) * descending[start] > _MOST_TOKENS
-        if index > start and (padding > _CALL_TOKENS or is_full):
+        if index > start and (is_full or (padding > _CALL_TOKENS and not skips_padding)):
             yield order[start:index]
             start, padding = index, 0
     if descending:
