@@ -31,7 +31,7 @@ _MAX_FOLD_GROWTH = 1 << 22  # elements; what grows by more stays a node, and is 
 def simplify(graph: Graph, evaluator: Evaluator, *, merge_common: bool) -> Graph:
     if merge_common:
         graph = merge_common_nodes(graph)
-    graph = fold_constants(find_layers(graph), evaluator)
+    graph = fold_constants(squeeze_columns(find_layers(graph)), evaluator)
     return number_nodes(unflatten_layers(graph))
 
 
@@ -58,7 +58,7 @@ def _identity(node: Node) -> Hashable:
 
 
 def find_layers(graph: Graph) -> Graph:
-    """x @ w + b is a `linear`, where w and b are constants or will fold to them.
+    """x @ w + b and w @ x[..., None] are a `linear`, where w and b are or will fold to constants.
 
     This runs before folding, so that x @ w.T reads w itself and not a copy of it.
     """
@@ -73,6 +73,11 @@ def find_layers(graph: Graph) -> Graph:
     def rewrite(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         if node.op == "matmul" and is_known(node.input("other"), 2):
             return node.replace(op="linear", inputs=(inputs[0], transpose(inputs[1])))
+        if node.op == "matmul" and is_known(node.input("input"), 2) and node.shape[-1] == 1:
+            operands = _squeezed(inputs[1]), inputs[0]
+            return reshape(
+                node.replace(op="linear", inputs=operands, shape=node.shape[:-1]), node.shape
+            )
         for side in (0, 1) if node.op == "add" else ():
             product, bias, layer = node.inputs[side], node.inputs[1 - side], inputs[side]
             is_bare = (product.op, layer.op) == ("matmul", "linear") and graph.is_private(product)
@@ -81,6 +86,29 @@ def find_layers(graph: Graph) -> Graph:
         return None
 
     return graph.rewrite(rewrite)
+
+
+def _squeezed(column: Node) -> Node:
+    return reshape(column, column.shape[:-1])
+
+
+def squeeze_columns(graph: Graph) -> Graph:
+    """Elementwise ops on a layer's result as a column [..., n, 1] go next to the layer instead."""
+    columns: set[Node] = set()
+
+    def squeeze(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node.op == "reshape" and (*inputs[0].shape, 1) == node.shape:
+            if inputs[0].op == "linear" and graph.is_private(node.inputs[0]):
+                columns.add(node)
+        elif node.kind == "elementwise" and any(
+            x in columns and x.shape == node.shape for x in node.inputs
+        ):
+            columns.add(node)
+            rows = node.replace(inputs=tuple(map(_squeezed, inputs)), shape=node.shape[:-1])
+            return reshape(rows, node.shape)
+        return None
+
+    return graph.rewrite(squeeze)
 
 
 def fold_constants(graph: Graph, evaluator: Evaluator) -> Graph:

@@ -67,13 +67,19 @@ class _Partitioner:
                     reasons = {node: why for node, why in reasons.items() if node not in kept}
                     break
                 exits, entries = contraction.detours(kept)
-                for node in (exits if seed in entries else entries) - {seed} or entries - {seed}:
+                # The seed keeps its side of the detour: its start if it leads there, else its end.
+                is_ahead = seed not in entries and self._leads_to(seed, exits, kept)
+                for node in (entries if is_ahead else exits) - {seed} or entries - {seed}:
                     barred.add(node)
                     reasons[node] = f"fusing it with {seed.name} would make a cycle"
                 selector.reset()
         except Decline as reason:
             reasons[seed] = str(reason)
         self._reasons |= reasons
+
+    def _leads_to(self, seed: Node, targets: set[Node], members: set[Node]) -> bool:
+        outside = {source for node in members for source in node.inputs} - members
+        return seed in Graph(outside, targets).nodes
 
     def _grow(self, selector: SubgraphSelector, seed: Node, barred: set[Node]) -> set[Node]:
         members, pending = {seed}, deque([seed])

@@ -2,9 +2,12 @@
 
 rms_norm(x)   = x / sqrt(mean(x**2) + eps) * weight
 layer_norm(x) = rms_norm(x - mean(x)) + bias
+
+With a sum in place of the mean of squares, as in DIN's Dice, the weight takes a constant factor.
 """
 
-from typing import NamedTuple
+import operator
+from typing import NamedTuple, cast
 
 from fusion_backend.plugin import (
     Graph,
@@ -12,6 +15,8 @@ from fusion_backend.plugin import (
     Node,
     Rooted,
     apply,
+    constant,
+    derived,
     either_order,
     require,
 )
@@ -52,12 +57,34 @@ class EmbeddingLayerNorm(Rooted):
         return Match(tuple(operands), root, {"lookups": lookups}) if lookups else None
 
 
-def _mean_of(node: Node) -> Node | None:
-    """x, if `node` is the mean of x over its last axis, with that axis kept."""
-    node = without_expand(node)
-    if node.op != "mean" or not node.attrs["keepdim"]:
+def _summed(node: Node) -> tuple[Node, float] | None:
+    """(x, c) if `node` is c times the mean of x over its last axis, with that axis kept."""
+    shape, node = without_expand(node).shape, without_expand(node)
+    node = node.input("input") if node.op == "reshape" else node
+    if node.op not in ("mean", "sum"):
         return None
-    return node.input("input") if node.attrs["axes"] == (len(node.shape) - 1,) else None
+    x = node.input("input")
+    if node.attrs["axes"] != (len(x.shape) - 1,) or shape != (*x.shape[:-1], 1):
+        return None
+    count = 1 if node.op == "mean" else x.shape[-1]
+    return (x, count) if isinstance(count, int) and count else None
+
+
+def _mean_of(node: Node) -> Node | None:
+    found = _summed(node)
+    return found[0] if found and found[1] == 1 else None
+
+
+def _mean_square(node: Node) -> tuple[Node, float, float] | None:
+    """(x, c, eps) if `node` is c (mean(x**2) + eps). The eps may be added before or after a sum."""
+    total, after = with_scalar(node, "add") or (node, None)
+    if not (found := _summed(total)):
+        return None
+    terms, count = found
+    squares, before = with_scalar(terms, "add") or (terms, None)
+    if (before is None) == (after is None) or not (x := squared(squares)):
+        return None
+    return x, count, (before or 0) + (after or 0) / count
 
 
 class _Normalised(NamedTuple):
@@ -72,14 +99,21 @@ def _divided_by_rms(node: Node) -> _Normalised | None:
     ways = [(x, root, "rsqrt") for x, root in either_order(node, "mul")]
     ways += [(node.input("input"), node.input("other"), "sqrt")] if node.op == "div" else []
     for numerator, root, op in ways:
-        padded = with_scalar(root.input("input"), "add") if root.op == op else None
-        if padded and (squares := _mean_of(padded[0])) and (x := squared(squares)):
-            if numerator is x:
-                return _Normalised(x, weight, padded[1])
-            unweighted, early_weight = _with_vector(numerator, "mul")
-            if unweighted is x and not weight:
-                return _Normalised(x, early_weight, padded[1])
+        if root.op != op or not (found := _mean_square(root.input("input"))):
+            continue
+        x, count, eps = found
+        unweighted, early_weight = _with_vector(numerator, "mul")
+        if numerator is x or (unweighted is x and not weight):
+            weight = weight if numerator is x else early_weight
+            return _Normalised(x, _divided(weight, count**0.5, x), eps)
     return None
+
+
+def _divided(weight: Node | None, divisor: float, x: Node) -> Node | None:
+    if divisor == 1:
+        return weight
+    weight = weight or constant([1.0] * cast(int, x.shape[-1]), x.dtype)
+    return derived(operator.truediv, weight, constant(divisor, "float32"), shape=weight.shape)
 
 
 def _with_vector(node: Node, op: str) -> tuple[Node, Node | None]:

@@ -263,3 +263,20 @@ def test_input_of_any_strides():
         torch.randn(64).as_strided((1, 1, 8), (7, 3, 1)),
     ]
     check_fusion(model, torch.randn(2, 5, 8), other_inputs=others, expect={FC: 1})
+
+
+def test_a_matrix_times_columns_is_a_layer_with_its_post_ops():
+    """As DCNv2's mixture of experts spells it."""
+
+    def model(x, first, second, bias):
+        column = x[:, :, None]
+        return column * (second[1] @ (first.T @ column).tanh() + bias)
+
+    parts = torch.randn(8, 3), torch.randn(2, 8, 3), torch.randn(8, 1)
+    expect = {FC: 2, "sg_batched_matmul": 0, "tanh": 0, "mul": 0, "sg_elementwise": 0}
+    check(model, *parts, inputs=rows([8]), expect=expect)
+
+
+def test_a_matrix_times_wider_matrices_stays_a_product():
+    expect = {FC: 0, "sg_batched_matmul": 1}
+    check(lambda x, weight: weight @ x, torch.randn(3, 8), inputs=rows([8, 2]), expect=expect)

@@ -271,3 +271,17 @@ def random_program(seed):
 def test_random_arrangements_of_lookups(seed):
     model = Lambda(random_program(seed), *tables(1, 1, 3, 3))
     check_fusion(model, rows(7), expect={}, dynamic_shapes=({0: torch.export.Dim.AUTO},))
+
+
+def test_one_lookup_that_reaches_the_concat_twice_does_not_part_the_others():
+    def model(ids, layer, *tables):
+        found = [table(ids[:, column]) for column, table in enumerate(tables)]
+        return torch.cat([*found, layer(found[3])], 1)
+
+    def inputs(batch):
+        return torch.randint(9, (batch, 6))
+
+    parts = nn.Linear(4, 4), *(nn.Embedding(9, 4) for _ in range(6))
+    expect = {"sg_slice_split_embedding_concat": 2}
+    fast = check_fusion(Lambda(model, *parts), inputs(3), other_inputs=[inputs(17)], expect=expect)
+    assert sorted(x.attrs["lookups"] for x in fast.symbol.nodes if "lookups" in x.attrs) == [1, 5]

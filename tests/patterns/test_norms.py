@@ -156,3 +156,26 @@ def test_a_lookup_that_is_added_to_itself_is_found_once():
 
     fast = check_fusion(Lambda(model, nn.Embedding(9, 6)), torch.arange(4), expect={EMBEDDING: 1})
     assert [node.attrs["lookups"] for node in fast.symbol.nodes] == [1]
+
+
+def dice(x, alpha, axis=1, power=2):
+    centred = x - x.mean(axis).unsqueeze(axis)
+    gate = (centred / (centred**power + 1e-3).sum(axis).unsqueeze(axis).sqrt()).sigmoid()
+    return gate * x + (1 - gate) * alpha * x
+
+
+def check_dice(count, **options):
+    def model(x, layer, alpha):
+        return dice(layer(x), alpha, **options)
+
+    parts, expect = (nn.Linear(5, 36), torch.randn(1)), {"sg_layer_norm": count, "sum": 1 - count}
+    return check(model, *parts, inputs=rows([5]), sizes=[(3,), (36,)], expect=expect)
+
+
+def test_dice_is_a_norm_and_one_pass():
+    assert len(check_dice(1).report().kernels) == 3
+
+
+@pytest.mark.parametrize("options", [{"axis": 0}, {"power": 4}], ids=str)
+def test_what_only_looks_like_dice_is_left(options):
+    check_dice(0, **options)
