@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fusion_backend import artifact, config
+from fusion_backend.calling import sharing
 from fusion_backend.calling.interface import keep_outputs
 from fusion_backend.checking.comparison import Comparison, Side, compare_sides
 from fusion_backend.errors import OptionError
@@ -25,6 +26,7 @@ def capture(
     *,
     dynamic_shapes: Any = None,
     output_names: Sequence[str] | None = None,
+    shared_inputs: Sequence[str] = (),
     **options: Any,
 ) -> Symbol:
     """Turn a model into a graph, with a snapshot of its weights. The model is left untouched.
@@ -33,9 +35,13 @@ def capture(
     it may be a model of texts: a hub name, a folder, a SentenceTransformer or a CrossEncoder.
     `example_inputs` is a tuple of arguments; anything else is one argument. Every dimension that
     the model leaves free stays free, unless `dynamic_shapes`, in torch.export's form, names those
-    that do. `output_names` keeps those outputs and prunes the rest.
+    that do. `output_names` keeps those outputs and prunes the rest. `shared_inputs` has names or
+    globs of inputs that a call may give one row beside the others' N. The example repeats the row.
     """
+    shared = sharing.read_names(shared_inputs)
     if example_inputs is None and not example_kwargs and is_text_model(model):
+        if shared:
+            raise OptionError("shared_inputs: a model of texts has no input to share")
         return _capture_text(model, dynamic_shapes, output_names, options)[0]
     from fusion_backend.importers.torch import capture as importer  # the first use of torch
 
@@ -45,7 +51,7 @@ def capture(
     )
     if output_names is not None:
         graph, interface = keep_outputs(graph, interface, output_names)
-    return Symbol(graph, interface)._keeping(options)
+    return Symbol(graph, sharing.with_shared_inputs(interface, shared))._keeping(options)
 
 
 def _capture_text(
@@ -102,6 +108,7 @@ def optimize(
     exclude: Sequence[str] = (),
     dynamic_shapes: Any = None,
     output_names: Sequence[str] | None = None,
+    shared_inputs: Sequence[str] = (),
     **options: Any,
 ) -> FusedModel:
     """Capture, fuse and bind in one call.
@@ -130,6 +137,7 @@ def optimize(
         example_kwargs,
         dynamic_shapes=dynamic_shapes,
         output_names=output_names,
+        shared_inputs=shared_inputs,
         **options,
     )
     return chosen.bind(symbol, options, example)

@@ -26,6 +26,7 @@ from fusion_backend.runtime.lowering.table import NO_ONEDNN
 from fusion_backend.runtime.notes import explain
 from fusion_backend.runtime.program import Program
 from fusion_backend.runtime.segment import as_raw_bits
+from fusion_backend.runtime.shared_program import SharedProgram
 from fusion_backend.runtime.state.buffers import Buffers
 from fusion_backend.runtime.state.in_place import InPlaceProgram
 from fusion_backend.updating.checks import Catalog
@@ -63,8 +64,9 @@ class FusedModel:
         if self._context.options.verify and symbol._is_native:
             from fusion_backend.checking.verification import Verifier  # which needs torch
 
-            assert isinstance(self._program, Program)
-            self._verifier = Verifier(symbol._graph, self._program, self._context)
+            assert not isinstance(self._program, InPlaceProgram)
+            specs = interface.limits.inputs
+            self._verifier = Verifier(symbol._graph, self._program, self._context, specs)
         self._buffers = Buffers(interface.state if state is None else state)
         self._state_lock = LockPerProcess()  # which an update holds too
         self._gate = Gate()
@@ -183,7 +185,7 @@ class FusedModel:
         symbol, state = self._snapshot()
         return type(self), (symbol, self._options, state)
 
-    def _make_program(self) -> Program | InPlaceProgram:
+    def _make_program(self) -> Program | InPlaceProgram | SharedProgram:
         graph, interface, is_native = self._symbol._graph, self._interface, self._symbol._is_native
         may_zero = self._context.options.padded_outputs == "zero" and not interface.updates
         bind = functools.partial(
@@ -193,6 +195,8 @@ class FusedModel:
             allows=interface.limits.allows,
             may_zero=range(len(graph.outputs) if may_zero else 0),
         )
+        if any(spec.shared for spec in interface.limits.inputs):
+            return SharedProgram.of(graph, interface.limits, self._context, bind)
         if interface.state and is_native and not self._context.options.verify:
             with contextlib.suppress(Decline):
                 return InPlaceProgram(graph, interface.updates, len(interface.limits.inputs), bind)

@@ -14,6 +14,7 @@ from fusion_backend.artifact.graphs import GraphReader, encode_graph
 from fusion_backend.artifact.signature import decode_interface, encode_interface, oldest_version
 from fusion_backend.artifact.values import Json, decode, encode, expect, part, typed
 from fusion_backend.artifact.weights import WeightWriter, decode_constant
+from fusion_backend.calling import sharing
 from fusion_backend.calling.definition import NONE, Definition, Lineage
 from fusion_backend.calling.shapes import Limits
 from fusion_backend.errors import ArtifactError, FusionError
@@ -90,6 +91,8 @@ def save(
         needed = (OPS[x.op].since for x in every_node(graph) if x.op in OPS)
         version = max([oldest_version(interface), *needed])
         version = max(version, texts.SINCE) if interface.text else version
+        if any(spec.shared for spec in interface.limits.inputs):
+            version = max(version, sharing.SINCE)
         metadata = {"version": str(version), "precision": _precision(graph), "model": text}
         if lineage:
             metadata = {"id": lineage.model, "sequence": str(lineage.sequence), **metadata}
@@ -154,6 +157,7 @@ def _decode(contents: Contents) -> Definition:
     if "text" in document:
         spec = texts.decode_text(document["text"], graph, interface, constants)
         interface = dataclasses.replace(interface, text=spec)
+    expect(not (why := sharing.why_not_shareable(interface)), f"of its shared inputs, {why}")
     check_structure(graph, interface.limits.ranges)
     ShapeCheck(graph)(
         {k: typed(n, int, "a size") for k, n in part(document, "sizes", dict).items()}

@@ -65,7 +65,11 @@ def encode_interface(
         ],
         "arguments": {name: _encode_argument(x, arguments) for name, x in arguments.given.items()},
         "keyword_order": list(arguments.keyword_order),
-        "inputs": [{"name": x.name, "also": x.also and {"dtype": x.also}} for x in limits.inputs],
+        "inputs": [
+            {"name": x.name, "also": x.also and {"dtype": x.also}}
+            | ({"shared": True} if x.shared else {})
+            for x in limits.inputs
+        ],
         "ranges": {name: dataclasses.asdict(x) for name, x in limits.ranges.items()},
         "conditions": [condition.text for condition in limits.conditions],
         "why_fixed": limits.why_fixed,
@@ -134,6 +138,7 @@ def _decode_limits(entry: Json, graph: Graph) -> Limits:
             node.dtype,
             node.shape,
             None if x["also"] is None else decode_dtype(x["also"]),
+            shared="shared" in x and part(x, "shared", bool),
         )
         for x, node in zip(inputs, graph.inputs, strict=False)
     )

@@ -9,7 +9,7 @@ from fusion_backend._util.locks import cached_property
 from fusion_backend.calling.tensors import dtype_name
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Dim, Shape
-from fusion_backend.ops.dims import dims_in
+from fusion_backend.ops.dims import dims_in, evaluate
 
 _SEARCH = 4096  # how far from a refused size an error looks for one that is allowed
 _PERIOD = 256  # the longest run of refused sizes that is still taken for a gap in a range
@@ -45,6 +45,12 @@ class TensorSpec:
     shape: Shape
     also: str | None = field(default=None, repr=False)  # another dtype that an input may come in
     ranges: Mapping[str, Range] = field(default_factory=dict, compare=False)  # by dimension
+    shared: bool = field(default=False, repr=False)  # whether one row may stand for all its rows
+
+    @property
+    def least_shape(self) -> Shape:
+        """With one row, if it is shared."""
+        return (1, *self.shape[1:]) if self.shared else self.shape
 
 
 @dataclass(frozen=True)
@@ -59,11 +65,14 @@ class Limits:
         sizes: dict[str, int] = {}
         places: dict[str, str] = {}
         derived: list[tuple[str, Dim, int]] = []
+        shared: list[tuple[TensorSpec, int]] = []
         for spec, tensor in zip(self.inputs, tensors, strict=True):
             _check_type(spec, tensor)
             for axis, (expected, size) in enumerate(zip(spec.shape, tensor.shape, strict=True)):
                 place = f"input {spec.name!r}, dimension {axis}"
-                if isinstance(expected, int):
+                if spec.shared and axis == 0:
+                    shared.append((spec, size))
+                elif isinstance(expected, int):
                     if size != expected:
                         why = self.why_fixed if axis == 0 else ""
                         raise _refusal(place, size, f"{expected}, as in {list(spec.shape)}", why)
@@ -78,6 +87,12 @@ class Limits:
         for place, expected, size in derived:
             if size != (value := expected.evaluate(sizes)):
                 raise _refusal(place, size, f"{value}, to match {_explain(expected, places)}")
+        for spec, size in shared:
+            if size not in (1, rows := evaluate(spec.shape[0], sizes)):
+                expected_rows = "1" if rows == 1 else f"1, or the other inputs' {rows}"
+                raise InputError(
+                    f"shared input {spec.name!r} has {size} rows; expected {expected_rows}"
+                )
         for condition in self.conditions:
             if not _holds(condition, sizes):
                 name = condition.names[-1]

@@ -64,7 +64,7 @@ def made_up(limits: Limits, sizes: Mapping[str, int] | None = None, fill: int = 
         tensors = [
             np.broadcast_to(
                 np.array(fill, dtypes.numbers(spec.dtype)),
-                [max(size, 0) for size in dims.evaluate(spec.shape, chosen)],
+                [max(size, 0) for size in dims.evaluate(spec.least_shape, chosen)],
             )
             for spec in limits.inputs
         ]

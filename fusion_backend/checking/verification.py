@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 
+from fusion_backend.calling.shapes import TensorSpec
+from fusion_backend.calling.sharing import repeated
 from fusion_backend.calling.tensors import is_torch, to_array
 from fusion_backend.checking.special_values import Unrounded
 from fusion_backend.checking.tolerance import Reference
+from fusion_backend.config import SKIPS
 from fusion_backend.errors import FusionError
 from fusion_backend.fallback.arrays import to_tensor, torch_dtype
 from fusion_backend.graph import Graph, Node, dtypes
@@ -26,15 +29,22 @@ from fusion_backend.runtime.context import Context
 from fusion_backend.runtime.program import Program, as_numbers
 from fusion_backend.runtime.rewrites import open_fused_nodes
 from fusion_backend.runtime.rewrites.precision import write_out_roundings
+from fusion_backend.runtime.shared_program import SharedProgram
 
 
 class Verifier:
     """Runs as `program` does, and raises where that differs from the unfused graph in torch."""
 
-    def __init__(self, graph: Graph, program: Program, theirs: Context) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        program: Program | SharedProgram,
+        theirs: Context,
+        specs: Sequence[TensorSpec],
+    ) -> None:
         # It has a context of its own, so that the report shows none of this.
         self._context = context = Context(theirs.options, theirs.check_shapes)
-        self._graph, self._program = graph, program
+        self._graph, self._program, self._specs = graph, program, specs
         plain = unfused(graph)
         self._precision = _precision(plain)
         is_low = self._precision != torch.float64
@@ -52,7 +62,7 @@ class Verifier:
         self._whole = Program(plain, context, native=False) if _is_repeatable(graph) else None
 
     def run(self, tensors: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> list[Any]:
-        inputs, found_sizes = list(map(_tensor, tensors)), dict(sizes)
+        inputs, found_sizes = repeated(self._specs, [*map(_tensor, tensors)], sizes), dict(sizes)
         found = self._watched.run(inputs, found_sizes, True)
         values = dict(zip(self._kept, found, strict=False))
         for node, check in self._checks.items():
@@ -87,6 +97,7 @@ class Verifier:
             raise FusionError(
                 "FUSION_VERIFY: each fused node agrees with its subgraph, but the model's output "
                 f"{self._graph.outputs[places[difference[0]]].name} {difference[1]}. "
+                f"FUSION_DISABLE_PATTERNS={','.join(SKIPS)} turns off the skipping of work, and "
                 "FUSION_SUBGRAPH_BACKEND=NONE runs the model in torch"
             )
         return outputs
@@ -186,7 +197,8 @@ def _error_message(node: Node, difference: str) -> str:
         return f"FUSION_VERIFY: {node.name}{where} differs from torch: it {difference}"
     return (
         f"FUSION_VERIFY: {node.name}{where} differs from its subgraph: it {difference}. "
-        f"FUSION_DISABLE_PATTERNS={node._fusion.pattern} turns its pattern off"
+        f"FUSION_DISABLE_PATTERNS={node._fusion.pattern} turns its pattern off, and "
+        f"{','.join(SKIPS)} the skipping of work"
     )
 
 

@@ -1,6 +1,7 @@
 """`fusion-backend optimize`: from a model's code, its .pt2 file or its name to one saved file."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ import typer
 from rich import filesize
 
 from fusion_backend import artifact
+from fusion_backend.calling.sharing import with_shared_inputs
 from fusion_backend.cli import signature
 from fusion_backend.cli.calibration import read_batches
 from fusion_backend.cli.flags import Json, TrustRemoteCode, with_options
@@ -54,6 +56,14 @@ def optimize(
         typer.Option("--output-name", metavar="NAME", help="Keep this output, and prune the rest."),
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
+    shared_inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shared-input",
+            metavar="NAME",
+            help="An input, or a glob, that a call may give one row beside the others' N.",
+        ),
+    ] = None,
     as_json: Json = False,
     input_shapes: InputShapes = None,
     params: Params = None,
@@ -68,6 +78,7 @@ def optimize(
         raise typer.BadParameter(str(error)) from None
     mxnet = MXNetModel.of(model, input_shapes, params)
     symbol, source = capture(mxnet or model, options, output_names or None, trust_remote_code)
+    symbol = replace(symbol, _interface=with_shared_inputs(symbol._interface, shared_inputs or ()))
     batches = read_batches(symbol._interface, calib_files) if calib_files else None
     with progress("Fusing and calibrating" if batches else "Fusing"):
         fast = Precision(precision, exclude or (), batches).bind(symbol, options, source.call)

@@ -93,7 +93,8 @@ def _resized(limits: Limits, tensors: Sequence[Array], sizes: Mapping[str, int])
     sizes = limits.check(tensors) | dict(sizes)
     resized = []
     for spec, tensor in zip(limits.inputs, tensors, strict=True):
-        for axis, size in enumerate(dims.evaluate(spec.shape, sizes)):
+        shape = spec.least_shape if tensor.shape[:1] == (1,) else spec.shape
+        for axis, size in enumerate(dims.evaluate(shape, sizes)):
             if size and not tensor.shape[axis]:
                 raise InputError(f"input {spec.name!r} is empty, so it cannot be repeated")
             tensor = tensor.take(np.arange(size), axis, mode="wrap")

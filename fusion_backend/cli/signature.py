@@ -31,9 +31,11 @@ def as_text(fast: FusedModel) -> str:
 def _bounds(spec: TensorSpec) -> str:
     """Of the dimensions that cannot have every size from 1 up."""
     bounded = {n: x for n, x in spec.ranges.items() if x.lowest > 1 or x.highest or x.conditions}
-    return "; ".join(f"{name} is {allowed}" for name, allowed in bounded.items())
+    facts = [f"{name} is {allowed}" for name, allowed in bounded.items()]
+    return "; ".join(["shared: one row may stand for all"] * spec.shared + facts)
 
 
 def _plain(spec: TensorSpec) -> dict[str, Any]:
     shape = [size if isinstance(size, int) else str(size) for size in spec.shape]
-    return {"name": spec.name, "dtype": spec.dtype, "shape": shape}
+    shared = {"shared": True} if spec.shared else {}
+    return {"name": spec.name, "dtype": spec.dtype, "shape": shape, **shared}

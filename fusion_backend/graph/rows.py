@@ -8,6 +8,7 @@ The rows that a mask of rows selects are a batch too. Their numbers pick each fr
 put it back there.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fusion_backend._util.decline import Decline, require
@@ -21,10 +22,13 @@ from fusion_backend.ops.dims import Dim, Shape, Size, evaluate, names_in, produc
 _BATCH = Dim("batch")
 
 
-def why_rows_interact(graph: Graph) -> str | None:
-    """None if row i of each output depends on row i of the inputs alone. Else why it may not."""
+def why_rows_interact(graph: Graph, whole: Collection[Node] = ()) -> str | None:
+    """None if row i of each output depends on row i of the inputs alone. Else why it may not.
+
+    The inputs in `whole` have no rows, and any row may read all of them.
+    """
     try:
-        _Analysis(unfused(graph)).run()
+        _Analysis(unfused(graph), whole).run()
     except Decline as reason:
         return str(reason)
     return None
@@ -41,21 +45,22 @@ class _Rows:
 
 
 class _Analysis:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, whole: Collection[Node]) -> None:
+        self._graph, self._inputs = graph, [x for x in graph.inputs if x not in whole]
         self._batch: set[str] = set()
-        for node in graph.inputs:
+        for node in self._inputs:
             size = node.shape[0] if node.shape else None
             if not (isinstance(size, Dim) and size.is_name):
                 raise Decline(f"input {node.name!r} has no free number of rows")
             self._batch.add(size.text)
         self._selections: set[str] = set()  # the names in `_batch` that count selected rows
-        self._rows = dict.fromkeys(graph.inputs, _Rows(0))
+        self._rows = dict.fromkeys(self._inputs, _Rows(0))
 
     def run(self) -> None:
-        require(self._graph.inputs, "the model has no input")
+        require(self._inputs, "the model has no input")
         for node in self._graph.inputs:
-            require(self._batch_axes(node) == [0], f"input {node.name!r} has rows on two axes")
+            axes = [0] if node in self._rows else []
+            require(self._batch_axes(node) == axes, f"input {node.name!r} has rows on two axes")
         for node in self._graph.nodes:
             try:
                 if rows := self._follow(node):

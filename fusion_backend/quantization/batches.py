@@ -9,6 +9,7 @@ import numpy as np
 
 from fusion_backend.calling.arguments import Arguments, Entries, Items
 from fusion_backend.calling.interface import Interface
+from fusion_backend.calling.sharing import repeated
 from fusion_backend.calling.tensors import dtype_name, is_tensor, is_torch, plain
 from fusion_backend.errors import InputError, OptionError
 from fusion_backend.graph import dtypes
@@ -25,7 +26,8 @@ class Batch:
     def of(cls, name: str, interface: Interface, args: Any, kwargs: Any) -> "Batch":
         given = zip(interface.limits.inputs, interface.arguments.read(args, kwargs), strict=True)
         tensors = [plain(spec.name, x) for spec, x in given]
-        return cls(name, tensors, interface.limits.check(tensors))
+        sizes = interface.limits.check(tensors)
+        return cls(name, repeated(interface.limits.inputs, tensors, sizes), sizes)
 
     def copy(self) -> "Batch":
         """A stream may write each of its batches into one buffer."""
@@ -80,7 +82,7 @@ class Batches:
                 # A mask may hold -inf. If that reaches a layer, calibration finds it there.
                 if not (values < np.inf).all():
                     raise InputError(f"{name}: input {spec.name!r} holds NaN or inf")
-        return Batch(name, tensors, sizes)
+        return Batch(name, repeated(interface.limits.inputs, tensors, sizes), sizes)
 
 
 def _is_iterable(data: Any) -> bool:

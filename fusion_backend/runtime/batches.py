@@ -26,12 +26,13 @@ class Batches:
 
     def __init__(self, graph: Graph, allows: Callable[[Mapping[str, int]], bool]) -> None:
         self._graph, self._allows = graph, allows
+        self._shared = [x for x in graph.inputs if x.shape[:1] == (1,)]  # each piece gets these
 
     @cached_property
     def _names(self) -> set[str]:
         """Of the batch, if the rows are independent."""
-        is_apart = why_rows_interact(self._graph) is None
-        return {str(node.shape[0]) for node in self._graph.inputs} if is_apart else set()
+        is_apart = why_rows_interact(self._graph, self._shared) is None
+        return {str(x.shape[0]) for x in self._graph.inputs if is_apart and x not in self._shared}
 
     def check(self, plan: native.Plan, sizes: Mapping[str, int]) -> None:
         """Raise TooLarge if the plan needs too much memory, and pieces would need less."""
@@ -51,10 +52,11 @@ class Batches:
         sizes: Mapping[str, int],
         pieces: int,
     ) -> list[Any]:
-        rows, outputs = len(tensors[0]), list[Any]()
+        rows, outputs = max(map(len, tensors)), list[Any]()
         for start, stop in itertools.pairwise(rows * n // pieces for n in range(pieces + 1)):
             try:
-                parts = run([x[start:stop] for x in tensors], self._with_rows(sizes, stop - start))
+                piece = [x[start:stop] if len(x) == rows else x for x in tensors]
+                parts = run(piece, self._with_rows(sizes, stop - start))
             except native.IdError as error:
                 vars(error)["first_row"] = start + getattr(error, "first_row", 0)
                 raise

@@ -2,13 +2,12 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from fusion_backend import native, onednn
 from fusion_backend.config import Options
 from fusion_backend.graph import Array, Graph, Node
-from fusion_backend.graph.consistency import ShapeCheck
 from fusion_backend.graph.weights import computed
 from fusion_backend.runtime.cpus import thread_count
 from fusion_backend.runtime.tuner import Tuner
@@ -17,7 +16,9 @@ _T = TypeVar("_T")
 
 
 class Context:
-    def __init__(self, options: Options, check_shapes: ShapeCheck | None = None) -> None:
+    def __init__(
+        self, options: Options, check_shapes: Callable[[Mapping[str, Any]], None] | None = None
+    ) -> None:
         self.options = options
         self._threads = thread_count(options.threads)
         self.library = onednn.load(options.onednn_library)

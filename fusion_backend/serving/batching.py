@@ -153,12 +153,14 @@ class _Batches(Lane):
     def _next_call(self, jobs: list[Job]) -> Call:
         batcher, batch = self._batcher, jobs[:1]
         kind, rows, _, (work, peak_bytes, _) = jobs[0].form
-        for job in jobs[1:] if kind is not None else ():
+        is_joinable = batcher.model.layout.is_joinable
+        for job in jobs[1:] if kind is not None and is_joinable(jobs[0].tensors, rows) else ():
             if rows >= batcher.max_batch:
                 break
             form = job.form
             if (
                 form.kind == kind
+                and is_joinable(job.tensors, form.rows)
                 and rows + form.rows <= batcher.max_batch
                 and batcher.fits(work + job.work, peak_bytes + form.cost.peak_bytes)
             ):

@@ -9,10 +9,13 @@ from fusion_backend.graph.bags import Bags
 
 
 class Layout:
-    """Rows lie along the first axis, but for ragged bags, whose offsets say where each starts."""
+    """Rows lie along the first axis, but for ragged bags, whose offsets say where each starts.
 
-    def __init__(self, bags: Sequence[Bags] = ()) -> None:
-        self.bags = tuple(bags)
+    An input at one of the places `shared` may have one row, which stands for all.
+    """
+
+    def __init__(self, bags: Sequence[Bags] = (), shared: Sequence[int] = ()) -> None:
+        self.bags, self._shared = tuple(bags), tuple(shared)
         self._flat = {index for each in bags for index in each.values}
         self._closed = {each.offsets for each in bags if each.closed}
 
@@ -21,13 +24,17 @@ class Layout:
         counts = {
             shape[0] - (index in self._closed) if shape else None
             for index, shape in enumerate(shapes)
-            if index not in self._flat
+            if index not in self._flat and index not in self._shared
         }
         return counts.pop() if len(counts) == 1 else None
 
     def kind_of(self, shapes: Sequence[tuple[int, ...]]) -> Hashable:
         """Equal for requests that can be joined."""
         return tuple([shape[1:] for shape in shapes])
+
+    def is_joinable(self, tensors: Sequence[Array], rows: int) -> bool:
+        """A request that shares a row runs alone, since it would have to repeat that row."""
+        return all(len(tensors[index]) == rows for index in self._shared)
 
     def are_bags_whole(self, tensors: Sequence[Array]) -> bool:
         """Whether the offsets deal out just the ids, so that no bag would reach a neighbour's."""
@@ -53,6 +60,8 @@ class Layout:
     def cut(self, tensors: Sequence[Array], start: int, stop: int) -> list[Array]:
         """A request of those rows alone."""
         part = [tensor[start:stop] for tensor in tensors]
+        for index in self._shared:
+            part[index] = tensors[index] if len(tensors[index]) == 1 else part[index]
         for each in self.bags:
             offsets = tensors[each.offsets]
             first, end = offsets[start], offsets[stop] if stop < len(offsets) else None

@@ -129,7 +129,7 @@ def adapt(
         lambda tensors: costs.at(limits.check(tensors)),
         why_unbatched,
         min(filter(None, (limits.ranges[name].highest for name in names)), default=sys.maxsize),
-        layout=Layout(bags),
+        layout=Layout(bags, [index for index, spec in enumerate(limits.inputs) if spec.shared]),
         call_work=costs.call_work,
         takes_any_rows=_takes_any_rows(limits, bags),
     )

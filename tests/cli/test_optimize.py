@@ -152,3 +152,16 @@ def test_ctrl_c_exits_with_130_and_writes_nothing(run):
     Path("impatient.py").write_text("def make(): raise KeyboardInterrupt")
     assert run("optimize", "impatient:make", "-o", "m.fused")[0] == 130
     assert not Path("m.fused").exists()
+
+
+def test_shared_inputs_are_saved_and_explained(run):
+    code, out, _ = run("optimize", RANKER, "-o", "m.fused", "--shared-input", "id*")
+    assert (code, "shared: one row" in out) == (0, True)
+    model, (ids, numbers) = recipes.ranker()
+    expected = model(ids[:1].expand_as(ids), numbers)
+    torch.testing.assert_close(fb.load("m.fused")(ids[:1], numbers), expected)
+    assert "ids[1, 2], numbers[9, 3]" in run("explain", "m.fused", "--batch", "9")[1]
+    assert run("explain", "m.fused", "--html", "m.html")[0] == 0
+    assert "hidden is split" in Path("m.html").read_text()
+    code, _, err = run("optimize", RANKER, "-o", "other.fused", "--shared-input", "user")
+    assert (code != 0, "'user' names no input" in err) == (True, True)

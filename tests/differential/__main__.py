@@ -17,7 +17,7 @@ import torch
 
 from fusion_backend.runtime import memory, rewrites
 from tests.differential.blocks import write_program
-from tests.differential.check import check, shares, unreached
+from tests.differential.check import check, shares, unreached, unreached_skips
 from tests.differential.real_sizes import write_real_program
 
 
@@ -60,6 +60,7 @@ def main():
     )
     if not arguments.real_sizes:
         print(f"Patterns that no graph reached: {', '.join(unreached(reached)) or 'none'}")
+        print(f"Skips that no graph reached: {', '.join(unreached_skips(reached)) or 'none'}")
     leniencies = dict(shares(reached))
     for line, is_in_cap in leniencies.items():
         print(line if is_in_cap else f"{line}: TOO MANY")

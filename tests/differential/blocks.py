@@ -220,13 +220,15 @@ def fully_connected(w, x=None):
     x = x or _rows(w)
     depth = x.size(-1)
     width = w.pick(w.width(), depth)
-    form = w.pick("module", "module", "module", "matmul", "addmm", "einsum", "computed")
+    form = w.pick(*["module"] * 3, "matmul", "addmm", "einsum", "computed", "column")
     if form == "addmm" and x.rank == 2:
         bias = w.constant(*w.pick([width], [1, width], [1]))
         factors = f"beta={_number(w)}, alpha={_number(w)}"
         y = w.let(f"torch.addmm({bias}, {x}, {w.constant(depth, width)}, {factors})")
     elif form == "matmul":
         y = w.let(f"{x} @ {w.constant(*w.pick([depth, width], [depth]))}")
+    elif form == "column":
+        y = w.let(f"{w.constant(width, depth)} @ {x}[..., None]")
     elif form == "einsum":
         y = w.let(f"torch.einsum('...i,oi->...o', {x}, {w.constant(width, depth)})")
     elif form == "computed":
@@ -445,6 +447,36 @@ def padded_texts(w):
         )
 
 
+_BANDS = """{j} <= {i}; {j} <= {i} + ({k}.shape[2] - {q}.shape[2]); ({i} - {j}).abs() <= 2
+({j} <= {i}) & ({j} > {i} - 3); ~({j} > {i} + 1); ({i} - {j}) % 2 == 0; {j} < {i}; {i} + {j} < 9
+{i} // 4 == {j} // 4; ({j} == {i}) | ({j} == 0); {j} >= {i} * 2; {j} + 0 * {i} < 3"""
+
+
+@block(3)
+def masked_attention(w):
+    """Causal, windowed and padded, at lengths that have several strips of queries."""
+    heads, depth, lengths = w.pick(1, 2), w.pick(4, 16), w.pick(w.length, (50, 9, 101))
+    q = w.input(w.batch, heads * w.pick(1, 2), w.pick(lengths, lengths, 1), depth)
+    k, v = (w.input(w.batch, heads, lengths, depth) for _ in range(2))
+    if q.shape[1] != k.shape[1]:
+        k, v = (w.let(f"{x}.repeat_interleave(2, 1)") for x in (k, v))
+    i, j = f"torch.arange({q}.shape[2])[:, None]", f"torch.arange({k}.shape[2])"
+    ends = w.input(w.batch, 1, 1, 1)
+    padding = f"({j} {w.pick('<', '>')} ({ends} + 1) * {k}.shape[2] / 2)"
+    band = f"({one_of(w, _BANDS, i=i, j=j, q=q, k=k)})"
+    keep = w.pick(band, padding, w.either(band, "&", padding), f"({band} | {padding})")
+    keep = w.let(keep, is_shared=False)
+    hidden = w.pick("-inf", "torch.finfo(torch.float32).min", -1e9, -30.0)
+    added = f"torch.where({keep}, 0, {hidden})"
+    if w.chance(0.4):
+        mask = w.pick(f"torch.atleast_2d({keep})", f"torch.atleast_2d({added})")
+        w.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask})")
+        return
+    scores = w.pick(f"{q} @ {k}.mT / 3", f"({q} @ {k}.mT / 9).tanh() * 5")
+    scores = w.pick(f"({scores}).masked_fill(~{keep}, {hidden})", f"({scores} + {added})")
+    w.let(f"{scores}.softmax(-1) @ {v}")
+
+
 # Norms
 
 
@@ -468,6 +500,11 @@ def group_norm(w):
 def written_out_norm(w):
     x = _rows(w)
     axis = w.axis(x) if w.chance(0.15) else -1
+    if w.chance(0.2):  # Dice
+        y = w.let(f"{x} - {x}.mean({axis}).unsqueeze({axis})")
+        gate = w.let(f"({y} / ({y} ** 2 + 0.001).sum({axis}).unsqueeze({axis}).sqrt()).sigmoid()")
+        w.let(f"{gate} * {x} + (1 - {gate}) * {w.constant(1)} * {x}")
+        return
     y = w.let(f"{x} - {x}.mean({axis}, True)") if w.chance(0.5) else x
     squares = w.pick(f"{y}.pow(2)", f"({y} * {y})")
     spread = f"{squares}.mean({axis}, True)"
@@ -562,6 +599,62 @@ def pooling(w):
     total = w.let(f"{w.either(x, '*', weights)}.sum({w.pick(-2, -2, -2, 0)}, {w.chance(0.2)})")
     if w.chance(0.5):
         w.let(f"{total} / {weights}.sum(-2).clamp(min=1e-9)")
+
+
+def _user_or_item(w, item, *shape, **kind):
+    """Rows for each candidate: its own, or those of a shared input, or one that is expanded."""
+    source = w.pick("shared", "own", "expanded")
+    if source == "expanded":
+        row = w.input(1, *shape, **kind)
+        return w.let(f"{row}.expand({item}.shape[0], *{row}.shape[1:])", is_shared=False)
+    return w.input(w.batch, *shape, is_one_row=source == "shared", **kind)
+
+
+@block(3)
+def candidates(w):
+    """One user beside many items, with their columns in any order."""
+    width, axis = w.width(), w.pick(None, 1)
+    item = w.input(w.batch, width, is_one_row=False)
+    pieces = [item]
+    for _ in range(w.pick(1, 2, 4)):
+        own = width if axis else w.width()
+        if w.chance(0.5):
+            ids = _user_or_item(w, item, dtype="int64", rows=7)
+            pieces.append(w.let(f"{_table(w, 7, own)}({ids})"))
+        else:
+            piece = _user_or_item(w, item, own)
+            pieces.append(w.pick(activation, fully_connected)(w, piece) if w.chance(0.3) else piece)
+    listed = ", ".join(map(str, w.shuffled(pieces)))
+    joined = w.let(f"torch.{'stack' if axis else 'cat'}([{listed}], 1)")
+    if axis:
+        w.let(f"{joined}.sum(1) ** 2 - ({joined} ** 2).sum(1)")
+        joined = w.let(f"{joined}.flatten(1)")
+    if w.chance(0.3):
+        joined = w.let(f"torch.cat([{joined}, {_user_or_item(w, item, w.width())}], -1)")
+    fully_connected(w, joined)
+
+
+@block(2)
+def target_attention(w):
+    """Each candidate attends to one history."""
+    width = w.pick(4, 3, 16)
+    item = w.input(w.batch, width, is_one_row=False)
+    keys = _user_or_item(w, item, w.length, width)
+    form = w.pick("layer", "flat layer", "product", "attention")
+    if form == "attention":
+        mask = w.pick(None, f"{keys}[:, None, :, 0] > 0")
+        w.let(f"F.scaled_dot_product_attention({item}[:, None], {keys}, {keys}, {mask})")
+        return
+    if form == "product":
+        scores = w.let(f"{keys} @ {item}[..., None]")
+    else:
+        q = w.let(f"{item}[:, None].expand_as({keys})")
+        terms = w.shuffled([q, keys, w.either(q, w.pick("-", "+"), keys), f"{q} * {keys}"])
+        x = w.let(f"torch.cat([{', '.join(map(str, terms[w.pick(0, 0, 1) :]))}], -1)")
+        x = w.let(f"{x}.flatten(0, 1)") if form == "flat layer" else x
+        hidden = then_post_ops(w, w.let(f"{w.part(f'nn.Linear({x.size(-1)}, 5)')}({x})"))
+        scores = w.let(f"{hidden}.sum(-1).view({keys}.shape[:2])[..., None]")
+    w.let(f"({scores}.softmax(1) * {keys}).sum(1)")
 
 
 def _fields(w):

@@ -17,13 +17,14 @@ class Call:
         self.sizes, self.is_example = sizes, is_example
         self.is_extreme = self.has_bad_id = False
         self._notes = [f"{'the example' if is_example else 'a call'} of sizes {sizes}"]
-        self._tensors, self._layouts = [], []
+        self._tensors, self._layouts, self._rows = [], [], []
         seed = program.seed * 16 + sizes * 2 + is_example
         choices, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         may_be_extreme = not is_example and choices.random() < 0.5
         for name, spec in program.inputs.items():
-            x = spec.tensor(sizes, generator)
-            if may_be_extreme and x.numel() and x.dtype != torch.bool and choices.random() < 0.6:
+            x = spec.distinct_rows(sizes, generator)
+            is_empty = not spec.repeated(x, sizes).numel()
+            if may_be_extreme and not is_empty and x.dtype != torch.bool and choices.random() < 0.6:
                 at, value = choices.randrange(x.numel()), choices.choice(_EXTREMES)
                 if spec.rows:
                     value, self.has_bad_id = choices.choice([spec.rows, *_BAD_IDS]), True
@@ -33,16 +34,21 @@ class Call:
             is_odd = not program.mutates and x.dim() and choices.random() < 0.3
             self._layouts.append(choices.choice(_LAYOUTS) if is_odd else torch.clone)
             self._notes += [f"{name} is {self._layouts[-1].__name__[1:]}"] if is_odd else []
-            self._tensors.append(x)
+            self._tensors.append(spec.repeated(x, sizes))
+            self._rows.append(x if choices.random() < 0.85 else None)
 
     def inputs(self):
         with _disable_current_modes():  # a reference's noise is for the model alone
             return tuple(lay(x) for lay, x in zip(self._layouts, self._tensors, strict=True))
 
     def through(self, model):
-        """What `model` returns, and what it leaves in its inputs."""
+        """What `model` returns, and what it leaves in its inputs. Most shared ones get one row."""
         inputs = self.inputs()
-        return [*model(*inputs), *inputs]
+        given = list(inputs)
+        for index, spec in enumerate(getattr(model, "inputs", ())):
+            if spec.shared and self._rows[index] is not None:
+                given[index] = self._layouts[index](self._rows[index])
+        return [*model(*given), *inputs]
 
     def __str__(self):
         return ", ".join(self._notes)

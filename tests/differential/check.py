@@ -1,13 +1,14 @@
 """Running one random model on every backend, against eager."""
 
+import contextlib
 import functools
 import math
 import os
 import random
-import re
 import tempfile
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,9 @@ import torch
 import torch.nn.functional as F
 
 import fusion_backend as fb
+from fusion_backend.calling.sharing import with_shared_inputs
 from fusion_backend.checking.tolerance import Reference
+from fusion_backend.errors import OptionError
 from fusion_backend.graph.graph import every_node
 from fusion_backend.runtime.rewrites import padding
 from fusion_backend.runtime.tuner import Tuner
@@ -25,13 +28,22 @@ from tests.differential.calls import Call
 from tests.differential.programs import CALLS
 from tests.differential.recorder import in_place_of_export
 
-_SKIPPED = re.compile("^(padding: .*skip padded|unread_rows)")
 _INT8 = {
     "calib_mode": ["naive", "naive", "none", "entropy"],
     "quantized_dtype": ["auto", "int8", "uint8"],
     "quantize_mode": ["smart", "full", "full"],
     "quantize_granularity": ["channel-wise", "tensor-wise"],
     "quantize_embeddings": [False, True],
+}
+
+# Each way to skip work, with words that the report has where it was used.
+SKIPS = {
+    "padding": "skip padded positions",
+    "unread rows": "compute only the rows read",
+    "hidden keys": "the keys that the mask hides",
+    "band mask": "the mask is a band",
+    "shared values": "run once for all the rows",
+    "split layer": "is split, and",
 }
 
 # What is let pass, of what, and the share that it may reach. A short run may pass that by a few.
@@ -79,6 +91,10 @@ def unreached(reached):
     return sorted(name for name in registry.pattern_names() if not reached[f"pattern {name}"])
 
 
+def unreached_skips(reached):
+    return [name for name in SKIPS if not reached[f"skip {name}"]]
+
+
 def patterns_of(symbol):
     """With those inside others: `folded_quantize` takes in most int8 pools and sums."""
     return {node._fusion.pattern for node in every_node(symbol._graph) if node._fusion}
@@ -97,7 +113,7 @@ class _Check:
         for sizes in [0] if self.program.mutates else [0, self.random.randrange(1, CALLS)]:
             example = Call(self.program, sizes, is_example=True)
             with in_place_of_export():
-                symbol = self.symbol = fb.capture(self.model, example.inputs(), dynamic_shapes={})
+                symbol = self.capture(example, {})
             self.expect(example, Call(self.program, sizes))
             if sizes:
                 self.compare("ONEDNN", symbol.bind(threads=1))
@@ -111,10 +127,22 @@ class _Check:
             for x in self.program.inputs.values()
         ]
         named = {"inputs": axes} if axes and self.random.random() < 0.7 else None
-        symbol = self.symbol = fb.capture(self.model, example.inputs(), dynamic_shapes=named)
+        symbol = self.capture(example, named)
         self.expect(example, *(Call(self.program, sizes) for sizes in range(CALLS)))
         self.justify_refusals(symbol.bind(threads=1))
         self.on_every_backend(symbol)
+
+    def capture(self, example, dynamic_shapes):
+        """An input that repeats one row is shared, where the model allows that."""
+        symbol = fb.capture(self.model, example.inputs(), dynamic_shapes=dynamic_shapes)
+        inputs = zip(symbol._interface.limits.inputs, self.program.inputs.values(), strict=True)
+        shared = []
+        for name in [spec.name for spec, x in inputs if x.is_one_row]:
+            with contextlib.suppress(OptionError):
+                interface = with_shared_inputs(symbol._interface, [*shared, name])
+                symbol, shared = replace(symbol, _interface=interface), [*shared, name]
+        self.symbol = symbol
+        return symbol
 
     def expect(self, *calls):
         self.eager = {call: self.reference(call) for call in calls}
@@ -226,7 +254,8 @@ class _Check:
     def count(self, fast):
         reached = [f"pattern {name}" for name in patterns_of(fast.symbol)]
         reached += [f"kernel {x.kernel}" for x in fast.report().kernels if "torch:" not in x.kernel]
-        reached += [f"skip {x.split(':')[0]}" for x in fast.report().notes if _SKIPPED.search(x)]
+        notes = "\n".join(fast.report().notes)
+        reached += [f"skip {name}" for name, words in SKIPS.items() if words in notes]
         self.reached.update(set(reached) - self.reached.keys())
 
     def compare_call(self, name, fast, call, reference):

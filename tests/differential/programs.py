@@ -32,9 +32,17 @@ class Input:
     shape: tuple
     dtype: str = "float32"
     rows: int | None = None  # of the table that it holds ids for
+    is_one_row: bool = False  # whether it repeats one row, and so may be a shared input
 
     def tensor(self, call, generator):
+        return self.repeated(self.distinct_rows(call, generator), call)
+
+    def repeated(self, x, call):
+        return x.repeat_interleave(self.shape[0][call], 0) if self.is_one_row else x
+
+    def distinct_rows(self, call, generator):
         shape, dtype = [size[call] for size in self.shape], getattr(torch, self.dtype)
+        shape[:1] = [1] if self.is_one_row else shape[:1]
         if self.rows:
             return torch.randint(self.rows, shape, generator=generator).to(dtype)
         values = torch.randn(shape, generator=generator)
@@ -70,7 +78,10 @@ class Program:
             name: [size[0] if len(set(size)) == 1 else size for size in x.shape]
             for name, x in self.inputs.items()
         }
-        inputs = [f"# {name}: {x.dtype}{sizes[name]}" for name, x in self.inputs.items()]
+        inputs = [
+            f"# {name}: {x.dtype}{sizes[name]}{', one row' * x.is_one_row}"
+            for name, x in self.inputs.items()
+        ]
         parts = [f"{name} = {source}" for name, source in self.parts.items()]
         return "\n".join(["", *inputs, *parts, self.source])
 
@@ -116,6 +127,7 @@ class Writer:
         self.batch = (self.pick(3, 2, 1, 5, 8), self.pick(1, 4, 7, 2), self.pick(6, 0, 17, 70))
         self.length = (self.pick(5, 4, 7), self.pick(3, 2, 9, 1), self.pick(6, 16, 19))
         self.side = (self.pick(7, 6, 9), self.pick(5, 8), self.pick(12, 13))
+        self._shares = self.chance(0.25)
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -138,6 +150,8 @@ class Writer:
         return self.random.randrange(x.rank) - self.pick(0, x.rank)
 
     def input(self, *shape, **kind):
+        if self._shares and shape[:1] == (self.batch,):
+            kind.setdefault("is_one_row", self.chance(0.6))
         name, spec = f"x{len(self.inputs)}", Input(tuple(map(fixed, shape)), **kind)
         if any(math.prod(sizes) > self._max_elements for sizes in zip(*spec.shape, strict=True)):
             raise Rejected
@@ -218,6 +232,8 @@ class Writer:
         outputs = [name for name in made if name not in read] or made[-1:]
         while not outputs or self.chance(0.2):
             outputs.append(self.pick(*self.values or [self.input(self.batch, 4)]).name)
+        if self._shares:  # one input at least must have all its rows
+            outputs.append(self.input(self.batch, is_one_row=False).name)
         used = set(re.findall(r"\b[xp]\d+\b", " ".join([*self.lines, *outputs])))
         inputs, parts = (
             {name: x for name, x in table.items() if name in used}

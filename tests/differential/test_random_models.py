@@ -15,7 +15,7 @@ from fusion_backend.calling.shapes import Limits
 from fusion_backend.checking import tolerance
 from tests.differential.blocks import BLOCKS, write_program
 from tests.differential.calls import Call
-from tests.differential.check import check, patterns_of, shares, unreached
+from tests.differential.check import check, patterns_of, shares, unreached, unreached_skips
 from tests.differential.programs import Input, Program, fixed
 from tests.differential.real_sizes import LAYERS, write_real_program
 from tests.differential.recorder import in_place_of_export
@@ -131,6 +131,23 @@ def test_the_models_reach_every_pattern():
         if not program.mutates and patterns_in(program).intersection(missing):
             reached += check(program, exported=False)
     assert not unreached(reached)
+
+
+@pytest.mark.parametrize(
+    ("first", "skips"),
+    [
+        ("masked_attention", ["hidden keys", "band mask"]),
+        ("candidates", ["shared values", "split layer"]),
+    ],
+)
+def test_the_models_reach_each_way_to_skip_work(first, skips):
+    """A mask of fixed sizes is a constant, so only an exported model can have a band."""
+    reached = Counter()
+    for seed in range(20):
+        reached += check(write_program(random.Random(seed), first), exported="band mask" in skips)
+        if set(skips).isdisjoint(unreached_skips(reached)):
+            return
+    pytest.fail(f"no model reached {unreached_skips(reached)}")
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from fusion_backend.runtime.rewrites.int8_emulation import emulate_int8
 from fusion_backend.runtime.rewrites.padding import skip_padding
 from fusion_backend.runtime.rewrites.precision import write_out_roundings
 from fusion_backend.runtime.rewrites.retrieval import fuse_retrieval
+from fusion_backend.runtime.rewrites.sharing import share_values
 from fusion_backend.runtime.rewrites.siblings import merge_sibling_layers
 from fusion_backend.runtime.rewrites.tables import fold_tables
 from fusion_backend.runtime.rewrites.unread_rows import skip_unread_rows
@@ -85,6 +86,8 @@ def _rewrites(
         yield partial(expose_reductions, native=native)
     if not native:
         return
+    if context and context.options.skips("shared_values"):
+        yield partial(share_values, context=context)
     # An emulation goes by the precisions that were chosen, and reported, for its program.
     if context and not emulate:
         choose_precisions(graph, context)

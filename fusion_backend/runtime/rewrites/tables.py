@@ -57,7 +57,9 @@ class _Part:
 def fold_tables(graph: Graph, context: Context) -> Graph:
     # The costs are those of float32. A layer that really computes in less is too fast to gain.
     candidates = (x for x in graph.nodes if is_plain_layer(x) and x.dtype not in context.features)
-    parts = {node: list(_parts(node)) for node in candidates}
+    # Beside a batch, a layer of one row holds what is shared. It runs once, and has little to save.
+    batched = any(x.shape[0] != 1 for x in graph.inputs if x.shape)
+    parts = {x: list(_parts(x)) for x in candidates if x.shape[0] != 1 or not batched}
     lookups = [part for found in parts.values() for part in found if part.lookup is not None]
     chosen = _choose(lookups, context.options.fold_budget_mb * _MB)
     if lookups and context.options.fold_budget_mb:
