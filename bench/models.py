@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 DENSE_COLUMNS = 13
+FEW_TOKENS = 1000
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -200,6 +201,28 @@ def mobilenet_v2() -> nn.Module:
     config = transformers.MobileNetV2Config()
     config.num_labels = 1000
     return FirstOutput(randomised(transformers.MobileNetV2ForImageClassification(config)))
+
+
+def causal_layer() -> nn.Module:
+    """One layer of Qwen3-0.6B."""
+    import transformers
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
+    config = transformers.Qwen3Config.from_dict(
+        {"vocab_size": FEW_TOKENS, "num_hidden_layers": 1, "use_cache": False, **sizes, **heads}
+    )
+    return FirstOutput(randomised(transformers.Qwen3Model(config)))
+
+
+def windowed_layer() -> nn.Module:
+    """One of ModernBERT-base's layers with a window of 128."""
+    import transformers
+
+    config = transformers.ModernBertConfig.from_dict(
+        {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+    )
+    return FirstOutput(randomised(transformers.ModernBertModel(config)))
 
 
 def transformer_encoder(width: int) -> nn.Module:

@@ -1,7 +1,7 @@
 """What is raced: each row is a model at one shape, or on a replay of many shapes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from torch import nn
 
-from bench import inputs, models
+from bench import inputs, models, recommenders
 from bench.inputs import Arguments
 from bench.results import INT8_PEERS, PEERS
 
@@ -24,6 +24,7 @@ MILLION_ROW_TABLES = [1_000_000] * 3 + [1000] * 23
 RECHUB_TABLES = [10_000] * 26
 DLRM_TABLES = [100_000] * 26
 VARIED_CALLS = {"deepfm": 900, "widedeep": 300, "minilm": 80, "rank": 240}
+VARIED_CALLS |= {"rank-shared": 120, "deepfm-shared": 900, "din-shared": 120}
 SAMPLE_SEED = 1000  # apart from those of the example, the check and the rounds
 
 
@@ -37,6 +38,8 @@ class Workload:
     """The rows that int8 needs: one half calibrates, and the other is scored."""
     read: Callable[..., Arguments] | None = None
     """Gives real rows in place of drawn ones, from a folder and the sizes."""
+    shared: tuple[str, ...] = ()
+    """Inputs that repeat one row. This backend gets that row, and its peers get all."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,19 @@ def rechub(architecture: str) -> Workload:
         partial(models.rechub, architecture, RECHUB_TABLES),
         partial(inputs.named_columns, table_rows=RECHUB_TABLES),
     )
+
+
+def of_rechub(architecture: str, one_user: bool = False) -> Workload:
+    shared = recommenders.user_columns(architecture) if one_user else ()
+    return Workload(
+        partial(recommenders.build, architecture),
+        partial(recommenders.columns, architecture=architecture, shared=shared),
+        shared=tuple(f"x.{name}" for name in shared),
+    )
+
+
+def one_layer(build: Callable[[], nn.Module]) -> Workload:
+    return Workload(build, lambda rng, *sizes: (rng.integers(models.FEW_TOKENS, size=sizes),))
 
 
 def text(name: str, task: str = "", **options: str) -> Workload:
@@ -167,7 +183,13 @@ WORKLOADS = {
         partial(models.pretrained, "google/vit-base-patch16-224", "ForImageClassification")
     ),
     "mobilenetv2": vision(models.mobilenet_v2),
+    "causal": one_layer(models.causal_layer),
+    "windowed": one_layer(models.windowed_layer),
+    "deepfm-shared": of_rechub("DeepFM", one_user=True),
+    "din-shared": of_rechub("DIN", one_user=True),
+    **{f"rechub.{name}": of_rechub(name) for name in recommenders.COLUMNS},
 }
+WORKLOADS["rank-shared"] = replace(WORKLOADS["rank"], shared=("user", "history"))
 
 
 def batches(workload: str, *sizes: int) -> list[Row]:
@@ -218,6 +240,29 @@ SETS: dict[str, tuple[list[Row], tuple[str, ...]]] = {
             *(Row("tagger", (batch, 32)) for batch in (1, 256)),
         ],
         ("fusion", "eager", "onnxruntime"),
+    ),
+    "shared": (
+        [
+            Row("rank-shared", (256,), varied=range(100, 601), largest=(600,)),
+            Row("deepfm-shared", (512,), varied=range(100, 1001), largest=(1000,)),
+            Row("din-shared", (512,), varied=range(100, 1001), largest=(1000,)),
+        ],
+        ("fusion", "onnxruntime", "openvino"),
+    ),
+    "rechub": (
+        [
+            Row(f"rechub.{name}", (8 if name in recommenders.GENERATIVE else 256,))
+            for name in recommenders.COLUMNS
+        ],
+        ("fusion", "onnxruntime", "openvino"),
+    ),
+    "masks": (
+        [
+            Row("causal", (1, 4096)),
+            Row("windowed", (1, 400)),
+            Row("windowed", (1, 4000), tenth="windowed-1x400"),
+        ],
+        ("fusion", "eager"),
     ),
     "scaling": (
         [

@@ -74,7 +74,14 @@ class Worker:
         rng = np.random.default_rng(EXAMPLE_SEED)
         example = self.row.draw(rng)
         task = Task(
-            self.model, example, bool(replay), self.threads, self.callers, self.cache, calibration
+            self.model,
+            example,
+            bool(replay),
+            self.threads,
+            self.callers,
+            self.cache,
+            calibration,
+            WORKLOADS[self.row.workload].shared,
         )
         # An ONNX file serves any number of threads; compiled code and tuning do not.
         threads = "any" if self.engine.startswith("onnxruntime") else self.threads

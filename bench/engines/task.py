@@ -36,6 +36,7 @@ class Task:
     callers: int
     cache: Path
     calibration: Sequence[Arguments] = ()
+    shared: Sequence[str] = ()
 
     def file(self, suffix: str) -> Path:
         """A place in the cache that another model, shape or torch would not share."""
