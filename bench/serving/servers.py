@@ -59,7 +59,7 @@ def ours(model: Path, cpus: Sequence[int], workers: int, *flags: object) -> Star
 
 
 def infinity(command: Sequence[str], model: str, cpus: Sequence[int]) -> Starting:
-    """`command` is its environment's Python and any flags, which may name another copy of the model."""
+    """`command` is its environment's Python and any flags, which may name the model's folder."""
     port, (python, *flags) = _free_port(), command
     flags += [] if "--model-id" in flags else ["--model-id", model]
     flags += ["--served-model-name", "minilm", "--url-prefix", "/v1", "--log-level", "error"]

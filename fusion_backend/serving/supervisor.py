@@ -87,8 +87,8 @@ class Supervisor:
                     self._notice_changes()
                     next_look = monotonic() + POLL_SECONDS
                 self._fill_vacancies()
+                self._deal_sockets()  # before any load, during which a worker takes no order
                 self._assign()
-                self._deal_sockets()
                 self._read_replies()
         finally:
             self._stop()
@@ -192,6 +192,7 @@ class Supervisor:
             if not lacking and self._is_ready and not child.is_ready:
                 child.is_ready = True
                 child.tell("ready")
+                self._deal_sockets()
             busy = {other.loading.name for other in children if other.loading}
             free = [s for name, s in self._untried.items() if name not in busy]
             if snapshot := next(iter(lacking or free), None):

@@ -14,7 +14,7 @@ import tritonclient.grpc as triton
 import fusion_backend as fb
 from fusion_backend.serving.model import adapt
 from tests.serving.in_process import Routes
-from tests.serving.tools import Server, first_output, request, wait_until
+from tests.serving.tools import Client, Server, first_output, request, wait_until
 
 MB = 1 << 20
 BOUND = 3 * 16 * MB  # at --max-body-mb 1, beyond what the worker has when it is idle
@@ -224,3 +224,16 @@ def test_a_worker_that_cannot_start_again_takes_no_other_with_it(path):
         path.with_suffix(".crash").unlink()
         wait_until(lambda: len(server.workers) == 2)
         assert healthy.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.slow
+def test_a_server_whose_first_load_hangs_says_that_it_lives_and_then_why_it_ends(path):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        client = Client(spare.getsockname()[1])
+    path.with_suffix(".hang").touch()
+    flags = ("--port", client.port, "--load-timeout", 5)
+    server = Server(path, *flags, python=(sys.executable, "-c", SABOTAGED))
+    wait_until(path.with_suffix(".hung").exists)
+    assert [client.fetch(f"/v2/health/{probe}")[0] for probe in ("live", "ready")] == [200, 503]
+    assert server.wait_for_exit() == 1
+    assert "was stopped after 5 s (--load-timeout) while it loaded" in server.log[-1]

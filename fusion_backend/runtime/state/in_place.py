@@ -64,6 +64,7 @@ class InPlaceProgram:
         self._stages = self._cut(sorted(writes, key=lambda write: write.node._serial), bind)
         self._programs = [stage.program for stage in self._stages if stage.program]
         self.torch_ops = [entry for program in self._programs for entry in program.torch_ops]
+        self.skips_padding = any(program.skips_padding for program in self._programs)
 
     def _cut(self, writes: Sequence[Write], bind: Callable[[Graph], Program]) -> list[_Stage]:
         results = [x for x in self._results if x]
