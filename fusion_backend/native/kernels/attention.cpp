@@ -26,17 +26,24 @@ constexpr Index kWorthCopying = 384;
 // The limits of going one by one, and the most queries that then share a pass over the keys.
 constexpr Index kFewQueries = kLanes / 4, kManyKeys = 128, kMaxRows = 8;
 
-// The softmax of the keys so far, for each query of a strip.
+// The softmax of the keys so far, for each query of a strip. Behind its sums lies room for as many
+// again, into which they are moved now and then, since a long sum rounds ever more coarsely.
 class RunningSoftmax {
  public:
   void reset() {
     std::fill_n(peaks_, kStripColumns, -kInfinity);
-    std::fill_n(totals_, kStripColumns, 0);
+    std::fill_n(totals_, 2 * kStripColumns, 0);
+    blocks_ = 0;
   }
 
   // Turns scores into weights, and brings the `rows` of earlier `sums` to the same scale.
   void absorb(const Scores& scores, float* sums, Index rows) {
-    const Index keys = scores.keys.size();
+    const Index keys = scores.keys.size(), count = rows * kStripColumns;
+    if (++blocks_ == kBlocksInRun) std::fill_n(sums + count, count, 0);
+    if (blocks_ % kBlocksInRun == 0) {
+      move(sums, sums + count, count);
+      move(totals_, totals_ + kStripColumns, kStripColumns);
+    }
     for (Index j = 0; j < scores.width(); j += kLanes) {
       Vec peak = load(peaks_ + j);
       for (Index key = 0; key < keys; ++key) peak = larger(load(scores.row(key) + j), peak);
@@ -53,15 +60,21 @@ class RunningSoftmax {
         total += part;
       }
       store(peaks_ + j, peak);
-      store(totals_ + j, load(totals_ + j) * decay + total);
-      scale_column(sums + j, rows, decay);
+      const Index copies = blocks_ < kBlocksInRun ? 1 : 2;
+      scale_column(totals_ + j, copies, decay);
+      store(totals_ + j, load(totals_ + j) + total);
+      scale_column(sums + j, copies * rows, decay);
     }
   }
 
   float lowest_peak(Index queries) const { return *std::min_element(peaks_, peaks_ + queries); }
 
   // `if_masked` is the weight that a query gives each key if it may see none.
-  void normalize(float* sums, Index rows, Index queries, float if_masked) const {
+  void normalize(float* sums, Index rows, Index queries, float if_masked) {
+    if (blocks_ >= kBlocksInRun) {
+      move(sums + rows * kStripColumns, sums, rows * kStripColumns);
+      move(totals_ + kStripColumns, totals_, kStripColumns);
+    }
     for (Index j = 0; j < queries; j += kLanes) {
       const Vec total = load(totals_ + j);
       scale_column(sums + j, rows, total == 0 ? splat(if_masked) : 1 / total);
@@ -69,11 +82,18 @@ class RunningSoftmax {
   }
 
  private:
+  static constexpr Index kBlocksInRun = 32;
+
+  static void move(float* from, float* to, Index count) {
+    for (Index i = 0; i < count; ++i) to[i] += std::exchange(from[i], 0.f);
+  }
+
   static void scale_column(float* column, Index rows, Vec factor) {
     for (Index i = 0; i < rows; ++i, column += kStripColumns) store(column, load(column) * factor);
   }
 
-  float peaks_[kStripColumns], totals_[kStripColumns];
+  float peaks_[kStripColumns], totals_[2 * kStripColumns];
+  Index blocks_;
 };
 
 struct Strip {
@@ -130,7 +150,7 @@ class Attention final : public Step {
     const Index widths = depth_ + features_;
     const Index floats = goes_by_rows_
                              ? count_of({kMaxRows, key.shape[2] + features_})
-                             : count_of({widths, kMaxStrips * kStripColumns + kBlockKeys}) +
+                             : count_of({widths + features_, kMaxStrips * kStripColumns + kBlockKeys}) +
                                    3 * kBlockKeys * kStripColumns;
     const Index band_floats = band ? band->shape[0] + kLanes : 0;
     verdicts_at_ = count_of({band_floats, sizeof(float)});
@@ -291,7 +311,7 @@ class Attention final : public Step {
       ++piece;
       strip.packed_queries = scratch;
       strip.sums = scratch + depth_ * kStripColumns;
-      scratch = strip.sums + features_ * kStripColumns;
+      scratch = strip.sums + 2 * features_ * kStripColumns;
       pack_strip(head.query.at(strip.queries.begin), head.query.column_stride,
                  head.query.row_stride, depth_, strip.queries.size(), strip.packed_queries);
       const Range keys = allowed(strip);
