@@ -17,6 +17,7 @@ from torch import nn
 import fusion_backend as fb
 from fusion_backend import api, artifact
 from fusion_backend.updating.gate import Gate
+from tests.artifact.files import forge
 from tests.artifact.ranker import Ranker, columns
 from tests.differential.recorder import in_place_of_export
 from tests.graph.test_weights import IDS, Derives
@@ -411,6 +412,35 @@ def test_a_recipe_that_a_file_cannot_hold_is_named(tmp_path):
     assert fast(x).tolist() == [2, 2, 2]
     with pytest.raises(fb.InputError, match=r"'part_0'.*the file could not hold how"):
         reloaded(fast, tmp_path).update_weights({"part_0": x})
+
+
+def last_recipe(document, kind):
+    return [x for x in document["recipes"] if kind in (x.get("function") or {})][-1]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x: last_recipe(x, "name").update(sources=[999]), "neither a constant nor an earl"),
+        (lambda x: last_recipe(x, "name").update(constant="absent"), "is not a constant"),
+        (lambda x: x["weights"]["gain"].update(tied_to="absent"), "tied to one that it lacks"),
+        (lambda x: last_recipe(x, "name")["function"].update(name="exec"), "no installed plugin"),
+        (lambda x: last_recipe(x, "name")["function"].update(args=[1, 2, 3]), "cannot update"),
+        (lambda x: last_recipe(x, "graph")["function"]["graph"].update(outputs=[]), "one output"),
+        (lambda x: last_recipe(x, "graph").update(sources=["key.bias", 0]), "cannot update"),
+    ],
+)
+def test_a_forged_recipe_is_refused(unchanging, change, cause, tmp_path):
+    unchanging.save(path := tmp_path / "model.fused")
+    with pytest.raises(fb.FusionError, match=cause):
+        fb.load(forge(path, path, change)).update_weights(derives(2).state_dict())
+
+
+def test_under_verification(monkeypatch):
+    monkeypatch.setenv("FUSION_VERIFY", "1")
+    fast = capture(model := derives(), IDS).bind()
+    set_rows(fast, model, TABLE, [1, 2])
+    assert_answers(fast, model, IDS)
 
 
 @pytest.mark.parametrize("name", ["version-1", "version-1-bfloat16"])
