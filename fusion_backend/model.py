@@ -218,7 +218,7 @@ class FusedModel:
         return other
 
     def _take_over(self, other: "FusedModel") -> None:
-        """In one step. Each attribute is whole by itself, as a call under way may read any one."""
+        """Serve by the binding that `_beside` gave."""
         names = "_symbol", "_context", "_program", "_verifier", "_run_known"
         vars(self).update({name: vars(other)[name] for name in names}, _public_symbol=lambda: None)
 

@@ -179,7 +179,9 @@ class PlanBuilder:
 
     def copy(self, pairs: Sequence[tuple[View, View]], detail: str = "") -> None:
         """Copy each source to its destination, unless it lies there already."""
-        if pairs := [(source, out) for source, out in pairs if out.size and not _same(source, out)]:
+        if pairs := [
+            (source, out) for source, out in pairs if out.size and not source.is_same(out)
+        ]:
             self.emit(native.copy(pairs, self.threads(sum(out.size for _, out in pairs))), detail)
 
     def dense(self, view: View, order: Sequence[int] | None = None) -> View:
@@ -298,8 +300,3 @@ class PlanBuilder:
 
 def _slot_of(value: View | Reshaped) -> int:
     return value.source.slot if isinstance(value, Reshaped) else value.slot
-
-
-def _same(a: View, b: View) -> bool:
-    steps = zip(a.shape, a.strides, b.strides, strict=False)
-    return a[:4] == b[:4] and all(size == 1 or x == y for size, x, y in steps)

@@ -48,6 +48,11 @@ class View(NamedTuple):
         wanted = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
         return not self.size or all(size == 1 or has == needs for size, has, needs in wanted)
 
+    def is_same(self, other: "View") -> bool:
+        """Whether both have the same elements in the same places."""
+        steps = zip(self.shape, self.strides, other.strides, strict=False)
+        return self[:4] == other[:4] and all(size == 1 or x == y for size, x, y in steps)
+
     def permute(self, axes: Sequence[int]) -> "View":
         return self.window([self.shape[axis] for axis in axes], [self.strides[a] for a in axes])
 

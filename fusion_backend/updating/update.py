@@ -67,7 +67,5 @@ def _commit(
             array[index] = values
         model._take_over(bound)
 
-    if writes:
-        model._gate.write(change)
-    else:  # a call that is under way may end on the weights that it began with
-        change()
+    # Also with no writes: the arrays that a call is reading may now be another model's alone.
+    model._gate.write(change)

@@ -19,7 +19,7 @@ from fusion_backend.graph.inline import inline
 from fusion_backend.report import Kernel, TimedStep
 from fusion_backend.runtime.program import Program
 from fusion_backend.runtime.state.buffers import Buffers
-from fusion_backend.runtime.state.writes import History, Version, Write, is_same_window
+from fusion_backend.runtime.state.writes import History, Version, Write
 from fusion_backend.runtime.views import View, dense_strides
 
 LARGE_BYTES = 256 << 10  # a smaller buffer is copied in less time than a stage takes
@@ -61,17 +61,20 @@ class InPlaceProgram:
             for node, x in self._versions.items()
             if x.window.is_dense() or node.kind != "view"
         }
-        self._stages = self._cut(sorted(writes, key=lambda write: write.node._serial), bind)
+        parts = self._cut(sorted(writes, key=lambda write: write.node._serial))
+        self._stages = [self._bound(*part, bind) for part in parts]
         self._programs = [stage.program for stage in self._stages if stage.program]
         self.torch_ops = [entry for program in self._programs for entry in program.torch_ops]
         self.skips_padding = any(program.skips_padding for program in self._programs)
 
-    def _cut(self, writes: Sequence[Write], bind: Callable[[Graph], Program]) -> list[_Stage]:
+    def _cut(self, writes: Sequence[Write]) -> list[tuple[list[Node], list[Node], Write | None]]:
+        """The inputs, the outputs and the write of each stage."""
         results = [x for x in self._results if x]
         needed = [*results, *(x for write in writes for x in write.operands)]
         nodes = Graph([*self._graph.inputs, *self._versions], needed).nodes
         stage_of = _schedule(nodes, needed, self._versions, writes)
-        stages, later = [], list[Node]()  # and what the stages after this one read
+        stages = []
+        later: list[Node] = []  # the values that the stages after this one read
         for index in reversed(range(len(writes) + 1)):
             write = writes[index] if index < len(writes) else None
             operands = [x for x in write.operands if not x.is_constant] if write else []
@@ -88,10 +91,19 @@ class InPlaceProgram:
             ]
             inputs = [*earlier, *(x for x in reads if x in self._versions and x.op != "input")]
             later += earlier
-            program = bind(_part([*self._graph.inputs, *inputs], outputs)) if outputs else None
-            is_inner = bool(program and program.whole) and set(outputs).isdisjoint(results)
-            stages.append(_Stage(program, tuple(inputs), tuple(outputs), write, is_inner))
+            stages.append((inputs, outputs, write))
         return stages[::-1]
+
+    def _bound(
+        self,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        write: Write | None,
+        bind: Callable[[Graph], Program],
+    ) -> _Stage:
+        program = bind(_part([*self._graph.inputs, *inputs], outputs)) if outputs else None
+        is_inner = bool(program and program.whole) and set(outputs).isdisjoint(self._results)
+        return _Stage(program, tuple(inputs), tuple(outputs), write, is_inner)
 
     def run(
         self,
@@ -141,7 +153,7 @@ def _history(old: Node, new: Node, place: int) -> History:
     whole = View(place, 0, old.dtype, shape, dense_strides(shape))
     history = History({old: Version(whole)})
     window, writes = history.follow(new, old)
-    require(writes and is_same_window(window, whole), "it moves the buffer's elements")
+    require(writes and window.is_same(whole), "it moves the buffer's elements")
     return history
 
 
@@ -160,8 +172,8 @@ def _schedule(
         last[node] = min(map(position.__getitem__, others), default=len(writes))
     effects = 0  # the stage of the last node that has one, as their order must hold
     for node in nodes:
-        is_from_data = any(name.startswith("u") for name in dims.names_in(node.shape))
-        require(not is_from_data, "a size depends on data")
+        sizes = map(dims.Dim, dims.names_in(node.shape))
+        require(not any(map(dims.is_from_data, sizes)), "a size depends on data")
         stage_of[node] = stage = max((stage_of.get(x, 0) for x in node.inputs), default=0)
         if node.attrs.get("impure"):
             stage_of[node] = stage = effects = max(stage, effects)

@@ -119,15 +119,10 @@ class History:
             return None
         if not (isinstance(start, int) and isinstance(size, int)):
             return None
-        if not is_same_window(window, outer.window.slice(axis, start, start + size)):
+        if not window.is_same(outer.window.slice(axis, start, start + size)):
             return None
         self.versions = trial.versions
         return writes[len(outer.writes) :]
-
-
-def is_same_window(a: View, b: View) -> bool:
-    steps = zip(a.shape, a.strides, b.strides, strict=False)
-    return a[:4] == b[:4] and all(size == 1 or x == y for size, x, y in steps)
 
 
 def _written_value(node: Node) -> Node:
