@@ -344,7 +344,15 @@ def int8_layer(
 
     In a depthwise layer, column j reads byte j of each run, and runs are as long as the padded
     columns. A panel is then [runs, P] weights of any int8 value, each as an int16 and a zero.
+
+    A source of int32 [M, N] is the products themselves, and gets the epilogue alone. The panels
+    then have no depth, and the source's factors are a scale for each row.
     """
+
+def round_rows(
+    source: Operand, factors: Operand | None, bytes: Operand, scales: Operand, threads: int
+) -> Step:
+    """Rows [M, K] of float32, as `int8_layer` rounds them: to uint8, and a scale for each."""
 
 def matmul(a: Operand, b: Operand, scale: float, out: Operand, threads: int) -> Step:
     """out [..., M, N] = scale * a [..., M, K] @ b [..., K, N], all with the same batch axes."""

@@ -3,12 +3,10 @@
 
 #include "core/tasks.h"
 #include "kernels/int8_product.h"
-#include "kernels/summation.h"
+#include "kernels/round_rows.h"
 
 namespace fusion::FUSION_ISA {
 namespace {
-
-constexpr float kLeastPeak = 1e-30f;  // so that a row of zeros has a scale
 
 // Calls visit(offset) for `count` positions on some axes of an operand, in row-major order.
 template <class Visit>
@@ -54,18 +52,20 @@ class Int8LayerStep final : public Step {
  public:
   Int8LayerStep(const Operand& source, int row_rank, const Int8Layer& layer, const Operand& out,
                 int threads)
-      : Step(kernel_name("int8_layer") + (uses_vnni() ? "_vnni" : ""), threads),
+      : Step(source.dtype == DType::int32 ? kernel_name("int8_epilogue")
+                                          : kernel_name("int8_layer") + (uses_vnni() ? "_vnni" : ""),
+             threads),
         source_(reads(source)),
         row_rank_(row_rank),
         layer_(layer),
         out_(writes(out)),
         code_(code_of("the destination", out, layer.factors, layer.zero_point)),
         activation_(layer.activation) {
-    take_source();
+    source.dtype == DType::int32 ? take_sums() : take_source();
     take_layer();
 
     // A block of rows stays in the second-level cache while the panels go by.
-    const Index rows = out.shape[0], most = std::clamp<Index>(kCachedBytes / depth_, 96, 192);
+    const Index rows = out.shape[0], most = std::clamp<Index>(kCachedBytes / std::max<Index>(depth_, 1), 96, 192);
     Index blocks = ceil_div(rows, most);
     // A narrow layer has too few panels to keep the threads busy.
     if (blocks > 1 || panel_count() < 4 * threads) blocks = round_up(blocks, threads);
@@ -90,6 +90,15 @@ class Int8LayerStep final : public Step {
 
   Index panel_count() const { return ceil_div(out_.shape[1], kInt8PanelColumns); }
   bool rounds_rows() const { return source_.dtype == DType::float32; }
+
+  void take_sums() {
+    source_.expect_shape("the sums", out_.shape);
+    require(row_rank_ == 1 && source_.is_dense(1), "the sums must be dense rows");
+    expect_numbers("the rows' scales", reads(layer_.source_factors), DType::float32, out_.shape[0]);
+    kind_ = Int8Kind::given_sums;
+    run_depth_ = depth_ = 0;
+    is_staged_ = false;
+  }
 
   void take_source() {
     const int last = source_.rank() - 1;
@@ -181,10 +190,12 @@ class Int8LayerStep final : public Step {
       return frame.data(x) + row * row_bytes(x) + column * size_of(x.dtype);
     };
     const OptionalOperand& addend = layer_.addend;
+    const bool has_given_scales = kind_ == Int8Kind::given_sums && layer_.source_factors;
+    if (has_given_scales) scales = frame.data<float>(layer_.source_factors) + row;
     return {
         .scales = frame.data<float>(layer_.scales) + column,
         .bias = frame.data<float>(layer_.bias) + column,
-        .row_scales = rounds_rows() ? scales : nullptr,
+        .row_scales = rounds_rows() || has_given_scales ? scales : nullptr,
         .addend = addend ? corner(*addend) : nullptr,
         .addend_row = addend ? row_bytes(*addend) : 0,
         .addend_scales = numbers(layer_.addend_scales),
@@ -201,13 +212,16 @@ class Int8LayerStep final : public Step {
   // What pads a staged run meets weights of 0, and so may be anything.
   bool find_rows(const Frame& frame, Index index, const Block& block) const {
     bool finite = true;
+    const Index item = size_of(source_.dtype);
     Index row = 0;
     for_each_offset(
         source_, 0, row_rank_, blocks_.begin(index), blocks_.size(index), [&](Index at) {
           uint8_t* staged = block.staged + row * pitch_;
-          block.starts[row] = is_staged_ ? staged : frame.data<uint8_t>(source_) + at;
+          block.starts[row] = is_staged_ ? staged : frame.data<uint8_t>(source_) + at * item;
           if (rounds_rows()) {
-            finite &= round_row(frame, frame.data<float>(source_) + at, staged, block.scales[row]);
+            finite &= round_row(frame.data<float>(source_) + at,
+                                frame.data<float>(layer_.source_factors), staged,
+                                source_.shape.back(), block.scales[row]);
           } else if (is_staged_) {
             copy_row(frame.data<uint8_t>(source_) + at, staged);
           }
@@ -224,17 +238,6 @@ class Int8LayerStep final : public Step {
       for (Index i = 0; i < count; ++i) to[i] = from[run + i] ^ flip;
       to += run_depth_;
     }
-  }
-
-  bool round_row(const Frame& frame, const float* x, uint8_t* to, float& scale) const {
-    const float* factors = frame.data<float>(layer_.source_factors);
-    const Index count = source_.shape.back();
-    const auto magnitude = [=](Index i, auto lanes) {
-      return abs(factors ? lanes.load(x + i) * lanes.load(factors + i) : lanes.load(x + i));
-    };
-    const float peak = fold_vectors(count, 0, magnitude, [](Vec a, Vec b) { return larger(a, b); });
-    scale = std::max(peak, kLeastPeak) / 127;
-    return quantize_row(x, factors, {{scale, 128}, DType::uint8}, to, count);
   }
 
   const bool vnni_ = uses_vnni();

@@ -170,6 +170,14 @@ FUSION_INLINE auto strip_of(Int8Kind kind, Index columns) {
                                      : &sum_rows<Int8Kind::signed_depthwise, kVnni, kVectors>;
 }
 
+void copy_sums(const Int8Product& p, Index row, Index end, int32_t* sums) {
+  for (; row < end; ++row, sums += kInt8PanelColumns) {
+    const auto* given = reinterpret_cast<const uint32_t*>(p.starts[row]) + p.first_column;
+#pragma omp simd
+    for (Index j = 0; j < p.columns; ++j) sums[j] = given[j] + static_cast<uint32_t>(p.offsets[j]);
+  }
+}
+
 enum class Addend { none, floats, bytes };
 
 // One quad of columns. Its numbers are loaded once, and stay in registers while the rows go by.
@@ -289,8 +297,12 @@ bool multiply_with(const Int8Product& p) {
     const Index rows = std::min(kFinishedRows, p.rows - row);
     prefetch_rows(e.c + row * e.c_row, e.c_row, rows, e.factors);
     if (e.addend) prefetch_rows(e.addend + row * e.addend_row, e.addend_row, rows, e.addend_scales);
-    for (Index column = 0; column < p.columns; column += kInt8StripColumns) {
-      strip_of<kVnni>(p.kind, p.columns - column)(p, row, row + rows, column, prefetch, sums);
+    if (p.kind == Int8Kind::given_sums) {
+      copy_sums(p, row, row + rows, sums);
+    } else {
+      for (Index column = 0; column < p.columns; column += kInt8StripColumns) {
+        strip_of<kVnni>(p.kind, p.columns - column)(p, row, row + rows, column, prefetch, sums);
+      }
     }
     finite &= finish(e, sums, row, rows, p.columns);
   }

@@ -35,8 +35,9 @@ struct Int8Epilogue {
   Index c_row;
 };
 
-// A depthwise product has no sum over channels: a column reads one byte of each run.
-enum class Int8Kind { dense, depthwise, signed_depthwise };
+// A depthwise product has no sum over channels: a column reads one byte of each run. With
+// `given_sums`, each row is the int32 results of a product that was taken elsewhere.
+enum class Int8Kind { dense, depthwise, signed_depthwise, given_sums };
 
 // Rows of unsigned bytes times one panel, on one thread.
 struct Int8Product {

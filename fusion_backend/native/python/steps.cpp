@@ -7,6 +7,7 @@
 #include "kernels/matrix_kernels.h"
 #include "kernels/recurrent.h"
 #include "kernels/retrieval.h"
+#include "kernels/round_rows.h"
 #include "python/bindings.h"
 
 namespace fusion {
@@ -129,6 +130,7 @@ void bind_steps(nb::module_& module) {
   module.def("vector_lanes", [] { return FUSION_FORMS(vector_lanes).current()(); });
   module.def("panel_width", [] { return FUSION_FORMS(panel_width).current()(); });
 
+  DEF_STEP(round_rows, "source", "factors", "bytes", "scales", "threads");
   DEF_STEP(int8_layer, "source", "row_rank", "layer", "out", "threads");
   module.def("int8_panel_widths", [] {
     return nb::make_tuple(kInt8PanelColumns, FUSION_FORMS(int8_strip_width).current()());

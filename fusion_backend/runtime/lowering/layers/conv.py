@@ -24,7 +24,7 @@ from fusion_backend.runtime.lowering.movement import pad_into
 from fusion_backend.runtime.sizes import is_open
 from fusion_backend.runtime.views import View, dense_strides
 
-_UNITS = (32, 4, 1)  # of the pieces in which an open batch runs
+UNITS = (32, 4, 1)  # of the pieces in which an open batch runs
 
 
 def is_pointwise(builder: PlanBuilder, layer: Layer) -> bool:
@@ -134,7 +134,7 @@ def operation(builder: PlanBuilder, layer: Layer, dtype: str) -> Operation:
         )
         return filter(_takes_odd_channels, found) if dtype != "float32" and inputs % 2 else found
 
-    return Operation("convolution", dtype, layer.shape[0], _UNITS, implementations)
+    return Operation("convolution", dtype, layer.shape[0], UNITS, implementations)
 
 
 def _takes_odd_channels(convolution: Implementation) -> bool:

@@ -20,7 +20,7 @@ _CENTER = 128  # the kernel takes an int8, and a row that it rounds itself, as a
 def emit_linear(builder: PlanBuilder, layer: Layer, threads: int) -> None:
     source, last = layer.source.permute(layer.order), len(layer.order) - 1
     source = source if source.strides[last] == 1 else builder.dense(source)
-    _emit(builder, layer, source if last else source.unsqueeze(0), max(last, 1), threads)
+    emit_step(builder, layer, source if last else source.unsqueeze(0), max(last, 1), threads)
 
 
 def emit_conv(builder: PlanBuilder, layer: Layer, threads: int) -> None:
@@ -32,7 +32,7 @@ def emit_conv(builder: PlanBuilder, layer: Layer, threads: int) -> None:
     elif int8.joins_last_taps(node):
         run *= taps.pop()
     if is_depthwise or any(node.attrs["before"]) or any(node.attrs["after"]):
-        image = _padded(builder, layer, source, unit)
+        image = padded(builder, layer, source, unit)
         run += -run % unit  # which spares the kernel a copy of each window
     else:
         image = builder.dense(source, layer.order)
@@ -43,10 +43,10 @@ def emit_conv(builder: PlanBuilder, layer: Layer, threads: int) -> None:
     windows = image.window(
         (layer.shape[0], *layer.shape[2:], *taps, run), (batch, *steps, *gaps[: len(taps)], 1)
     )
-    _emit(builder, layer, windows, 1 + len(steps), threads)
+    emit_step(builder, layer, windows, 1 + len(steps), threads)
 
 
-def _padded(builder: PlanBuilder, layer: Layer, source: View, unit: int) -> View:
+def padded(builder: PlanBuilder, layer: Layer, source: View, unit: int) -> View:
     """The image inside a border of its zero point, with room behind it to round a run up."""
     before, after = (0, 0, *layer.node.attrs["before"]), (0, 0, *layer.node.attrs["after"])
     shape = tuple(map(sum, zip(before, source.shape, after, strict=True)))
@@ -57,7 +57,15 @@ def _padded(builder: PlanBuilder, layer: Layer, source: View, unit: int) -> View
     return whole
 
 
-def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threads: int) -> None:
+def emit_step(
+    builder: PlanBuilder,
+    layer: Layer,
+    source: View,
+    row_rank: int,
+    threads: int,
+    row_scales: View | None = None,
+) -> None:
+    """`source` may be the finished sums, in int32. If their rows were rounded, give the scales."""
     node, epilogue = layer.node, Epilogue(builder, layer)
 
     def goes_by_channel(step: Node | None) -> bool:
@@ -74,9 +82,11 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threa
 
     packed, (width, strip) = builder.context.packed, native.int8_panel_widths()
     scale, zero_point = node.attrs["quant_params"] or (1, 0)
-    zero_point += 0 if source.dtype == "uint8" else _CENTER
+    zero_point += 0 if layer.source.dtype == "uint8" else _CENTER
     joins, is_depthwise = int8.joins_last_taps(node), int8.is_depthwise(node)
-    if is_depthwise:
+    if has_sums := source.dtype == "int32":
+        panels = constant(np.empty((-(-int(layer.channels) // width), 0), np.int8))
+    elif is_depthwise:
         panels = packed(_depthwise_panels, layer.weight, width=width)
     else:
         panels = packed(_panels, layer.weight, joins=joins, width=width, strip=strip)
@@ -92,7 +102,7 @@ def _emit(builder: PlanBuilder, layer: Layer, source: View, row_rank: int, threa
 
     factors = node.optional_input("factors") if node.op == "int8_linear" else None
     parts = native.Int8Layer(
-        source_factors=builder.view(factors) if factors else None,
+        source_factors=builder.view(factors) if factors and not has_sums else row_scales,
         panels=builder.view(panels),
         offsets=builder.view(packed(_offsets, layer.weight, zero_point=zero_point, width=width)),
         scales=for_each_column(node.input("weight_scales"), scale),

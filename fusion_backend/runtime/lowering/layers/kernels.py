@@ -12,6 +12,7 @@ from fusion_backend.runtime.lowering.layers import (
     conv_transpose,
     depthwise,
     int8,
+    int8_primitives,
     linear,
     matmul,
     winograd,
@@ -52,6 +53,10 @@ def _sixteen_bit(emit: Callable[..., None], accepts: Callable[..., bool]) -> lis
     ]
 
 
+_INT8_PRIMITIVE = Kernel(
+    "onednn", int8_primitives.emit, int8_primitives.accepts, int8_primitives.pays, needs="onednn"
+)
+
 # For each op, in the order of preference. A float32 kernel widens a source of 16 bits.
 KERNELS: dict[str, Sequence[Kernel]] = {
     "linear": [
@@ -74,8 +79,8 @@ KERNELS: dict[str, Sequence[Kernel]] = {
         Kernel("onednn", matmul.emit_onednn, matmul.has_onednn, matmul.is_large, needs="onednn"),
         Kernel("own", matmul.emit_own),
     ],
-    "int8_linear": [Kernel("own", int8.emit_linear)],
-    "int8_conv": [Kernel("own", int8.emit_conv)],
+    "int8_linear": [_INT8_PRIMITIVE, Kernel("own", int8.emit_linear)],
+    "int8_conv": [_INT8_PRIMITIVE, Kernel("own", int8.emit_conv)],
 }
 
 

@@ -26,7 +26,7 @@ from fusion_backend.runtime.views import View
 
 # The weights keep, at every batch, the layout that oneDNN wants for this one.
 _TYPICAL_ROWS = 256
-_UNITS = (1024, 32, 1)  # of the pieces in which open rows run
+UNITS = (1024, 32, 1)  # of the pieces in which open rows run
 
 
 def has_panels(builder: PlanBuilder, layer: Layer) -> bool:
@@ -91,7 +91,7 @@ def _operation(builder: PlanBuilder, layer: Layer, dtype: str) -> Operation:
             source, weights, bias, out, request.post_ops, threads=request.threads
         )
 
-    return Operation("inner_product", dtype, layer.rows, _UNITS, implementations, as_matrix=True)
+    return Operation("inner_product", dtype, layer.rows, UNITS, implementations, as_matrix=True)
 
 
 def _weights_layout(builder: PlanBuilder, layer: Layer, dtype: str) -> Layout:

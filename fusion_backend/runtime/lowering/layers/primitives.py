@@ -211,13 +211,28 @@ def emit_operation(
     def emit(out: View) -> None:
         matrix = layer.as_matrix(out) if operation.as_matrix else out
         assert matrix is not None
-        views = {**operands, Arg.DST: matrix}
-        shared = () if operation.name == "matmul" else (Arg.WEIGHTS, Arg.BIAS)
-        by_row = {arg: is_open(x.shape[0]) and arg not in shared for arg, x in views.items()}
-        make = functools.partial(variant.steps, chosen.layout(Arg.WEIGHTS), by_row)
-        builder.emit(native.deferred(make, [*views.values()], threads), detail)
+        builder.emit(_step(variant, chosen, {**operands, Arg.DST: matrix}, threads), detail)
 
     epilogue.write(layer.is_dense, emit, may_overwrite=variant.bound[:1] == (_SUM,))
+
+
+def emit_bare(
+    builder: PlanBuilder, layer: Layer, operation: Operation, source: View, out: View, threads: int
+) -> None:
+    """The product with the layer's constant weight, with no bias and no post-op."""
+    variant, chosen = _first_variant(builder, layer, operation, traced(threads))
+    weights = packed(builder, layer.weight, chosen.layout(Arg.WEIGHTS))
+    views: dict[int, View] = {Arg.SRC: source, Arg.WEIGHTS: weights, Arg.DST: out}
+    builder.emit(_step(variant, chosen, views, threads), f"{operation.dtype} {operation.name}")
+
+
+def _step(
+    variant: _Variant, chosen: Implementation, views: Mapping[int, View], threads: int
+) -> Any:
+    shared = () if variant.operation.name == "matmul" else (Arg.WEIGHTS, Arg.BIAS)
+    by_row = {arg: is_open(x.shape[0]) and arg not in shared for arg, x in views.items()}
+    make = functools.partial(variant.steps, chosen.layout(Arg.WEIGHTS), by_row)
+    return native.deferred(make, [*views.values()], threads)
 
 
 def _first_variant(
