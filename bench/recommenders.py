@@ -1,4 +1,7 @@
-"""The models of torch-rechub, at sizes that a service might have, with the columns it reads."""
+"""The models of torch-rechub, at sizes that a service might have, with their columns.
+
+MIND is absent since it draws random numbers in each call, so that no two answers can be compared.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +21,7 @@ _FFM_FIELDS = 12  # each has a row for every other one, and the model spells out
 _DENSE = [f"I{column}" for column in range(DENSE_COLUMNS)]
 _SPARSE = [f"C{column}" for column in range(FIELDS)]
 _USER, _ITEM = _SPARSE[:USER_FIELDS], _SPARSE[USER_FIELDS:]
-_SEQUENCES = {"history": HISTORY, "negatives": NEGATIVES}
+_SEQUENCES = {"history": HISTORY, "others_history": HISTORY, "negatives": NEGATIVES}
 _TARGET = _ITEM[0]  # the sequences hold ids of its table
 _RETRIEVAL = [*_USER, _TARGET, "history", "negatives"]
 
@@ -30,10 +33,12 @@ COLUMNS: dict[str, Sequence[str]] = {
     **dict.fromkeys("DeepFM AFM EDCN ESMM DSSM".split(), _SPARSE),
     **dict.fromkeys("FiBiNet DeepFFM FatDeepFFM".split(), _SPARSE[:_FFM_FIELDS]),
     **dict.fromkeys("DIN BST".split(), (*_SPARSE, "history")),
-    **dict.fromkeys("YoutubeDNN GRU4Rec MIND ComirecSA ComirecDR".split(), _RETRIEVAL),
+    **dict.fromkeys("YoutubeDNN GRU4Rec ComirecSA ComirecDR".split(), _RETRIEVAL),
     "FaceBookDSSM": _SPARSE,
     "SINE": (_TARGET, "history", "negatives"),
-    "STAMP": ("history",),
+    "DIEN": (*_SPARSE, "history", "others_history"),
+    "YoutubeSBC": _USER,
+    **dict.fromkeys("STAMP NARM SASRec".split(), ("history",)),
     **dict.fromkeys(GENERATIVE, ("history",)),
 }
 
@@ -53,7 +58,10 @@ def columns(rng: Generator, batch: int, architecture: str, shared: Sequence[str]
         elif name in _SEQUENCES:
             values = rng.integers(1, TABLE_ROWS, size=(rows, _SEQUENCES[name]))
             if name == "history":
-                values *= np.arange(HISTORY) < rng.integers(5, HISTORY + 1, size=(rows, 1))
+                lengths = rng.integers(5, HISTORY + 1, size=(rows, 1))
+                if rows > 1:  # a batch is padded to its longest, as NARM requires
+                    lengths[0] = HISTORY
+                values *= np.arange(HISTORY) < lengths
         else:
             values = rng.integers(TABLE_ROWS, size=rows)
         return values.repeat(batch // rows, 0)
@@ -94,8 +102,15 @@ def build(architecture: str) -> nn.Module:
     tasks, towers = ["classification"] * 2, [layers(64)] * 2
     transformer = {"d_model": 64, "n_heads": 2, "n_layers": 2, "max_seq_len": HISTORY}
 
-    def last_position(model: nn.Module, x: Any) -> Any:
-        return model(x["history"])[:, -1]
+    def on_history(model: nn.Module, x: Any) -> Any:
+        return model(x["history"])
+
+    def user_tower(model: Any) -> Any:
+        model.mode = "user"
+        return model
+
+    def session(name: str = "history") -> Any:
+        return SequenceFeature(name, TABLE_ROWS, 64, "concat")
 
     builders: dict[str, Callable[[], nn.Module]] = {
         "WideDeep": lambda: ranking.WideDeep(dense, fields, layers()),
@@ -124,19 +139,30 @@ def build(architecture: str) -> nn.Module:
             user + sequence("history", "mean"), *retrieval[2:], layers(256, WIDTH)
         ),
         "GRU4Rec": lambda: matching.GRU4Rec(*retrieval, layers(256, WIDTH)),
-        "MIND": lambda: matching.MIND(*retrieval, HISTORY),
         "ComirecSA": lambda: matching.ComirecSA(*retrieval),
         "ComirecDR": lambda: matching.ComirecDR(*retrieval, HISTORY),
         "SINE": lambda: matching.SINE(
             ["history"], [_TARGET], ["negatives"], TABLE_ROWS, 64, 128, 50, 4, HISTORY
         ),
-        "STAMP": lambda: matching.STAMP(SequenceFeature("history", TABLE_ROWS, 64), 0.05, 0.1),
+        "STAMP": lambda: matching.STAMP(session(), 0.05, 0.1),
+        "NARM": lambda: matching.NARM(session(), 64, 0.1, 0.1),
+        "SASRec": lambda: _Adapted(
+            user_tower(matching.SASRec([session("seq")], HISTORY)),
+            lambda model, x: model({"seq": x["history"]}),
+        ),
+        "YoutubeSBC": lambda: user_tower(
+            matching.YoutubeSBC(user, item, [], layers(), layers(), 4)
+        ),
+        "DIEN": lambda: _Adapted(
+            ranking.DIEN(others, history, sequence("others_history"), target, layers()),
+            lambda model, x: model(x)[0],
+        ),
         "HSTU": lambda: _Adapted(
-            generative.HSTUModel(TABLE_ROWS, dqk=32, dv=32, **transformer), last_position
+            generative.HSTUModel(TABLE_ROWS, dqk=32, dv=32, **transformer), on_history
         ),
         "HLLM": lambda: _Adapted(
             generative.HLLMModel(torch.randn(TABLE_ROWS, 64), TABLE_ROWS, **transformer),
-            last_position,
+            on_history,
         ),
     }
     return randomised(builders[architecture]())

@@ -38,6 +38,8 @@ def _progression(node: Node, operands: list[Progression]) -> Progression | None:
     if node.op == "arange":
         is_whole = type(attrs["step"]) is int and not isinstance(attrs["start"], float)
         return Progression(attrs["start"], attrs["step"], 0) if is_whole else None
+    if node.op == "full" and type(attrs["value"]) is int and node.dtype != "bool":
+        return Progression(attrs["value"])
     if node.op not in OPS or not operands:
         return None
     first = operands[0]

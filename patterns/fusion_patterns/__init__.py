@@ -36,6 +36,7 @@ def register() -> None:
             norms.L2Normalize(),
             pooling.PaddedEmbeddingBag(),
             pooling.MaskedPooling(),
+            pooling.WeightedStack(),
             interactions.DotInteraction(),
             interactions.FactorizationMachine(),
             interactions.CrossLayers(),

@@ -5,8 +5,12 @@
 so the product of the rows' size is never stored. Where the rows are looked up, nor are they.
 """
 
-from fusion_backend.plugin import Graph, Match, Node, Rooted, apply, either_order, reshape
+import functools
+
+from fusion_backend.plugin import Graph, Match, Node, Rooted, apply, either_order, require, reshape
 from fusion_patterns.algebra import without_expand
+
+_MAX_PARTS = 16  # so that the sum is one pass
 
 
 def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
@@ -57,3 +61,24 @@ class MaskedPooling(Rooted):
             "matmul", reshape(weights, (*batch, 1, length)), rows, shape=(*batch, 1, width)
         )
         return Match(found, reshape(product, root.shape))
+
+
+class WeightedStack(Rooted):
+    """stack(parts, -1) @ weights[..., None], as a mixture of experts has it, with no stack."""
+
+    name = "weighted_stack"
+
+    def match(self, root: Node, graph: Graph) -> Match | None:
+        if root.op != "matmul" or root.shape[-1] != 1 or root.inputs[0].op != "stack":
+            return None
+        stack, weights = root.inputs
+        *batch, rows, count = stack.shape
+        if stack.attrs["axis"] != len(batch) + 1 or weights.shape != (*batch, count, 1):
+            return None
+        require(len(stack.inputs) <= _MAX_PARTS, f"it has more than {_MAX_PARTS} parts")
+        terms = [
+            apply("mul", part, apply("select", weights, axis=len(batch), index=index))
+            for index, part in enumerate(stack.inputs)
+        ]
+        total = functools.reduce(functools.partial(apply, "add"), terms)
+        return Match((*stack.inputs, weights), reshape(total, (*batch, rows, 1)))

@@ -657,6 +657,14 @@ def target_attention(w):
     w.let(f"({scores}.softmax(1) * {keys}).sum(1)")
 
 
+@block(1)
+def mixture(w):
+    x = _rows(w)
+    parts = [activation(w, x) for _ in range(w.pick(2, 1, 4))]
+    gates = w.input(*w.pick(x.shape[:-1], x.shape[:-1], ()), len(parts), 1)
+    w.let(f"torch.stack([{', '.join(map(str, parts))}], -1) @ {gates}")
+
+
 def _fields(w):
     return w.tensor(lambda x: x.rank == 3 and x.has_fixed(1), w.batch, w.pick(3, 2, 6), w.width())
 

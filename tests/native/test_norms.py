@@ -24,7 +24,7 @@ def group_norm(x, groups, weight, bias, threads, layout="contiguous"):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(0, 4), (3, 0), (2, 1), (5, 7), (3, 384), (2, 2051)], ids=str)
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0), (2, 1), (5, 7), (117, 36), (3, 384), (2, 2051)], ids=str)
 def test_layer_and_rms_norm(threads, shape, layout):
     x, residual, weight, bias = (
         lay_out(torch.randn(size), layout) for size in (shape, shape, shape[1:], shape[1:])
@@ -35,6 +35,13 @@ def test_layer_and_rms_norm(threads, shape, layout):
         assert_close(normalize(x, r, w, b, True, threads, layout), expected, atol=1e-4)
         expected = F.rms_norm(total, shape[1:], w, 1e-5) + (0 if b is None else b)
         assert_close(normalize(x, r, w, b, False, threads, layout), expected)
+
+
+def test_many_short_rows_with_extreme_values(threads):
+    x = torch.randn(40, 36) + 1e4
+    x[1], x[2, 0], x[3, 5], x[4, 7] = -1234.567, 1e7, math.nan, math.inf
+    expected = F.layer_norm(x.double(), [36]).float()
+    assert_close(normalize(x, None, None, None, True, threads), expected, atol=2e-3)
 
 
 def test_large_mean_does_not_cancel_the_variance(threads):

@@ -142,3 +142,14 @@ def test_a_bad_id_is_one_error_wherever_the_lookup_runs(table, backend):
     fast = fb.optimize(table, torch.tensor([[1, 2]]), backend=backend, dynamic_shapes={})
     with pytest.raises(fb.IdOutOfRangeError):
         fast(torch.tensor([[1, -2]]))
+
+
+@pytest.mark.parametrize(("axis", "parts", "count"), [(2, 3, 1), (2, 1, 1), (1, 3, 0), (2, 17, 0)])
+def test_a_weighted_stack_is_one_pass(axis, parts, count):
+    def model(x, gates):
+        return torch.stack([(x + part).sin() for part in range(parts)], axis) @ gates
+
+    def inputs(batch):
+        return torch.randn(batch, 3), torch.randn(batch, parts, 1)
+
+    check(model, inputs=inputs, expect={"sg_weighted_stack": count, "sg_batched_matmul": 1 - count})

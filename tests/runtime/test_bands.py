@@ -145,3 +145,18 @@ def test_packed_tokens_are_lowered(is_causal):
     (actual,) = program.run([tokens, spans], {}, True)
     torch.testing.assert_close(actual, torch.cat(expected, 1).transpose(0, 1))
     assert program.kernels()[-1].detail == "packed tokens" + "; band mask" * is_causal
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_masks_as_transformers_builds_them(is_padded):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 8, "head_dim": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    decoder = transformers.Qwen3Model(transformers.Qwen3Config(use_cache=False, **sizes, **heads))
+
+    def model(ids, decoder):
+        return decoder(ids, attention_mask=ids > 9 if is_padded else None)[0]
+
+    example, other = torch.randint(50, (2, 9)), torch.randint(50, (3, 70))
+    fast = check_fusion(Lambda(model, decoder), example, other_inputs=[other], expect={})
+    assert attention_of(fast) == "band mask; grouped heads"

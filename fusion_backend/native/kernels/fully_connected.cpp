@@ -107,7 +107,7 @@ class DotProducts final : public Step {
  public:
   static bool pays(const Operand& source, Index columns) {
     return 0 < columns && columns <= kLanes / 4 && source.is_dense(1) &&
-           source.shape[1] >= 4 * kLanes && source.shape[0] >= kFewestRows * columns;
+           source.shape[1] >= columns * kLanes && source.shape[0] >= kFewestRows * columns;
   }
 
   DotProducts(const Operand& source, const Operand& panels, const OptionalOperand& bias,

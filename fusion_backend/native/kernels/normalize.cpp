@@ -1,5 +1,6 @@
 #include "core/parallel.h"
 #include "kernels/kernels.h"
+#include "kernels/strips.h"
 #include "kernels/summation.h"
 
 namespace fusion::FUSION_ISA {
@@ -30,7 +31,9 @@ class Normalize : public Step {
     check("residual", residual, out.shape);
     check("weight", weight, {width_});
     check("bias", bias, {width_});
-    if (out.count() > 0) reserve_scratch(kBuffers * pitch() * sizeof(float));
+    by_lanes_ = !residual && !wide && width_ <= kShortRow && out.shape[0] >= kLanes;
+    const Index floats = kBuffers * pitch() + (by_lanes_ ? width_ * kStripColumns : 0);
+    if (out.count() > 0) reserve_scratch(floats * sizeof(float));
   }
 
   void run(const Frame& frame) const override {
@@ -40,6 +43,7 @@ class Normalize : public Step {
       };
       const float* weight = weight_ ? dense_row(frame, *weight_, 0, buffer(kWeight)) : nullptr;
       const float* bias = bias_ ? dense_row(frame, *bias_, 0, buffer(kBias)) : nullptr;
+      if (by_lanes_) return normalize_by_lanes(frame, begin, end, weight, bias, buffer(kBuffers));
       for (Index row = begin; row < end; ++row) {
         const float* x = dense_row(frame, source_, row, buffer(kSource));
         const float* residual =
@@ -56,6 +60,9 @@ class Normalize : public Step {
 
  private:
   enum { kSource, kResidual, kWeight, kBias, kBuffers };
+
+  // Up to this width, summing across lanes would take longer than all the rest of a row.
+  static constexpr Index kShortRow = 64;
 
   Index pitch() const { return round_up(width_, kLanes); }
 
@@ -92,6 +99,41 @@ class Normalize : public Step {
     });
   }
 
+  // With a row in each lane. The mean is taken as `moments_of` takes it for an outlier.
+  void normalize_by_lanes(const Frame& frame, Index begin, Index end, const float* weight,
+                          const float* bias, float* strip) const {
+    const Index width = width_;
+    for (Index row = begin; row < end; row += kStripColumns) {
+      const Index rows = std::min(kStripColumns, end - row);
+      pack_strip(frame.data<float>(source_) + row * source_.strides[0], source_.strides[1],
+                 source_.strides[0], width, rows, strip);
+      for (float* x = strip; x < strip + rows; x += kLanes) {
+        const auto at = [&](Index i) { return x + i * kStripColumns; };
+        Vec mean{}, rest{}, squares{};
+        if (center_) {
+          for (Index i = 1; i < width; ++i) mean += load(at(i)) - load(x);
+          mean = load(x) + mean / float(width);
+        }
+        for (Index i = 0; i < width; ++i) {
+          const Vec deviation = load(at(i)) - mean;
+          rest += deviation;
+          squares += deviation * deviation;
+        }
+        if (center_) mean += rest / float(width);
+        Vec scale = squares / float(width) + eps_;
+        for (int lane = 0; lane < kLanes; ++lane) scale[lane] = 1 / __builtin_sqrtf(scale[lane]);
+        for (Index i = 0; i < width; ++i) {
+          Vec value = (load(at(i)) - mean) * scale;
+          if (weight) value *= weight[i];
+          if (bias) value += bias[i];
+          store(at(i), value);
+        }
+      }
+      unpack_strip(strip, width, rows, frame.data<float>(out_) + row * out_.strides[0],
+                   out_.strides[1], out_.strides[0]);
+    }
+  }
+
   // Neither statistic is rounded to float32, where the mean of large numbers would lose its digits.
   __attribute__((noinline)) void standardize_wide(const float* x, float* y) const {
     const double mean = center_ ? wide_sum(width_, [=](Index i) { return x[i]; }) / width_ : 0;
@@ -103,7 +145,7 @@ class Normalize : public Step {
   Operand source_, out_;
   OptionalOperand residual_, weight_, bias_;
   float eps_;
-  bool center_, wide_;
+  bool center_, wide_, by_lanes_;
   Index width_;
 };
 
