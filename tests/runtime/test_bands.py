@@ -154,9 +154,13 @@ def test_masks_as_transformers_builds_them(is_padded):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
     decoder = transformers.Qwen3Model(transformers.Qwen3Config(use_cache=False, **sizes, **heads))
 
-    def model(ids, decoder):
-        return decoder(ids, attention_mask=ids > 9 if is_padded else None)[0]
+    def model(ids, mask, decoder):
+        return decoder(ids, attention_mask=mask if is_padded else None)[0]
 
-    example, other = torch.randint(50, (2, 9)), torch.randint(50, (3, 70))
+    def inputs(batch, length):
+        mask = torch.arange(length) < torch.randint(1, length, (batch, 1))
+        return torch.randint(50, (batch, length)), mask.long()
+
+    example, other = inputs(2, 9), inputs(3, 70)
     fast = check_fusion(Lambda(model, decoder), example, other_inputs=[other], expect={})
     assert attention_of(fast) == "band mask; grouped heads"
