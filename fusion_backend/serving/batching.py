@@ -31,7 +31,7 @@ from fusion_backend.serving.model import Model
 from fusion_backend.serving.refusal import Refusal, as_refusal, log, too_much_memory
 from fusion_backend.serving.settings import Settings
 
-_MARGIN = 1.25  # on the time that a request is expected to take
+_MARGIN = 1.5  # on the time that a request is expected to take
 
 
 class Batcher:
@@ -42,6 +42,7 @@ class Batcher:
     ) -> None:
         self.model, self.counters, self.settings = model, counters, settings
         self.max_batch = min(settings.max_batch, model.most_rows)
+        self._scheduler = scheduler
         self._has_rows = model.why_unbatched is None
         self._forms: dict[Hashable, Form] = {}
         self._whole, self._in_pieces = _Batches(self, scheduler), _Pieces(self, scheduler)
@@ -61,18 +62,26 @@ class Batcher:
             raise too_much_memory(model.describe(tensors), max(peak_bytes, held), limit)
 
         lane = self._in_pieces if is_cut else self._whole
-        if lane.jobs:  # an empty lane refuses nothing, and so a wrong pace is put right
-            self._require_room(lane, work, exchange)
+        self._require_room(lane, work, exchange)
         exchange.hold(held)
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         lane.add(Job(tensors, form, exchange, future, work))
         return future
 
+    def require_room(self, work: int, rows: int, exchange: Exchange) -> None:
+        """For a request that is yet to be prepared, by a guess at its work."""
+        is_cut = rows > 1 and work > self.model.call_work
+        self._require_room(self._in_pieces if is_cut else self._whole, work, exchange)
+
     def _require_room(self, lane: Lane, work: int, exchange: Exchange) -> None:
+        if not lane.jobs:  # an empty lane refuses nothing, and so a wrong pace is put right
+            return
         if (waiting := self._whole.waiting + self._in_pieces.waiting) >= self.settings.max_queue:
+            self._scheduler.note_overload()
             raise Refusal(429, f"the queue is full, with {waiting} requests: try again")
         seconds = _MARGIN * lane.seconds_to_finish(work, self.model.call_work)
         if seconds > (left := exchange.deadline - monotonic()) > 0:
+            self._scheduler.note_overload()
             raise Refusal(
                 429,
                 f"the server is overloaded: the answer would take about {seconds:.2f} s, "

@@ -12,7 +12,7 @@ import statistics
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from time import monotonic, thread_time
 from typing import NamedTuple, TypeAlias
@@ -27,11 +27,13 @@ REMEMBERED = 4096  # sets of shapes
 
 _QUICK = 0.003  # seconds for which a call may hold up the event loop
 _TICK = 0.01  # seconds between looks at the deadlines, while a call is on the thread
+_AWAKE = 0.001  # seconds between the loop's sleeps, under overload
 _TIMED_CALLS = range(3, 8)  # whose median is the pace, so that one stall does not set it
-_HURRY_SECONDS = 1.0  # for which the newest go first, after a client has given up its wait
+_HURRY_SECONDS = 1.0  # for which a sign of overload holds
 
 Answer: TypeAlias = Sequence[Array]
 Outcomes: TypeAlias = Sequence[Answer | Refusal]
+_Timed: TypeAlias = tuple[Outcomes, float]
 
 
 class Form(NamedTuple):
@@ -73,7 +75,9 @@ class Scheduler:
     """One long call at a time, so that a worker keeps to its share of the cores."""
 
     def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "fusion-call")
+        self._thread = ThreadPoolExecutor(1, "fusion-call")
+        self._calls: list[Future[_Timed]] = []  # the latest, if there has been one
+        self._overloaded_until = 0.0
         self.active: set[Lane] = set()
         self._holder: Lane | None = None
         self._next: deque[Lane] = deque()
@@ -95,14 +99,28 @@ class Scheduler:
         if self._holder:
             self._holder.advance(since=monotonic())
         elif self._timer:
+            self._calls = []
             self._timer.cancel()
             self._timer = None
+
+    def run(self, call: Call) -> "asyncio.Future[_Timed]":
+        self._calls = [self._thread.submit(_timed, call)]
+        return asyncio.wrap_future(self._calls[0])
+
+    def note_overload(self) -> None:
+        self._overloaded_until = monotonic() + _HURRY_SECONDS
 
     def _tick(self) -> None:
         """One timer for all deadlines, as one for each request would cost more than its call."""
         for lane in self.active:
             lane.drop_unwanted()
-        self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
+        seconds = _TICK
+        if monotonic() < self._overloaded_until:
+            # Each request that woke the loop would find cold caches, and take them from the call.
+            # So the loop sleeps, until the call ends at most, and then reads many at once.
+            wait(self._calls, _TICK)
+            seconds = _AWAKE
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._tick)
 
 
 class Lane(ABC):
@@ -159,6 +177,7 @@ class Lane(ABC):
         """Start the next call. Its time counts from `since`, so that the loop's share is in it."""
         scheduler = self._scheduler
         self.drop_unwanted()
+        self._drop_hopeless()
         if not self.jobs:
             scheduler.active.discard(self)
             scheduler.end_turn(self)
@@ -170,7 +189,7 @@ class Lane(ABC):
         elif scheduler.take_turn(self):
             self._running = call.jobs
             self._recount()
-            running = asyncio.get_running_loop().run_in_executor(scheduler.thread, _timed, call)
+            running = scheduler.run(call)
             running.add_done_callback(lambda _: self._finish(call, since, *running.result()))
 
     def _finish(self, call: Call, since: float, outcomes: Outcomes, cpu_seconds: float) -> None:
@@ -206,11 +225,25 @@ class Lane(ABC):
                 has_ended = True
                 if job.exchange.deadline >= now and job not in self._running:
                     self._hurry_until = now + _HURRY_SECONDS
+                    self._scheduler.note_overload()
                 try:
                     job.exchange.check()
                 except Refusal as refusal:
                     job.end(refusal.with_traceback(None))
         if has_ended:
+            self._recount()
+
+    def _drop_hopeless(self) -> None:
+        """Once the pace has fallen, the oldest would expire in their call, time after time."""
+        end = monotonic() + self._call_seconds
+        if (
+            self.pace
+            and self.jobs
+            and self.jobs[0].exchange.deadline < end < self.jobs[-1].exchange.deadline
+        ):
+            for job in self.jobs:
+                if job.exchange.deadline < end:
+                    job.end(Refusal(429, "the server is overloaded, and its answer would be late"))
             self._recount()
 
     def _recount(self) -> None:
@@ -221,6 +254,6 @@ class Lane(ABC):
         self.waiting = waiting
 
 
-def _timed(call: Call) -> tuple[Outcomes, float]:
+def _timed(call: Call) -> _Timed:
     start = thread_time()  # which a pause of the whole process does not count in
     return call.run(), thread_time() - start

@@ -5,6 +5,7 @@ import contextlib
 import resource
 import socket
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from time import monotonic
 
 import uvicorn
@@ -79,17 +80,17 @@ class Listener(uvicorn.Server):
 
     def _accept(self, listening: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        if len(self._open) < self._limit or self._make_room():
+        while len(self._open) < self._limit or self._make_room():
             try:
                 accepted, _ = listening.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError:  # the system is out of descriptors or memory, for now
-                pass
-            else:
-                connection = Connection(self._service, self.config, self.server_state)
-                self._open[connection] = task = loop.create_task(self._hold(connection, accepted))
-                task.add_done_callback(lambda _: self._open.pop(connection, None))
+                break
+            connection = Connection(self._service, self.config, self.server_state)
+            self._open[connection] = task = loop.create_task(self._hold(connection, accepted))
+            task.add_done_callback(partial(self._open.pop, connection))  # the task is the default
+            if len(self._open) >= self._limit:  # room is made only for one that is known to wait
                 return
         for each in self._accepting:
             loop.remove_reader(each.fileno())

@@ -71,6 +71,7 @@ class Request:
         require_few_texts(len(given))
         items = self.tokenizer.read_items(given)
         self.fields = {}  # or whatever else was sent would stay in memory, uncounted
+        self.batcher.require_room(texts.guess_tokens(self.spec, items), len(items), self.exchange)
         tensors = await texts.tokenize(self.tokenizer, items, reading, self.exchange)
         self.tokens = len(tensors[0])
         outputs = await self.batcher.submit(tensors, self.exchange, AS_JSON, texts.nbytes(items))

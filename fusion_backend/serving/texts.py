@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from fusion_backend.calling.shapes import TensorSpec
-from fusion_backend.calling.text import RERANK
+from fusion_backend.calling.text import RERANK, TextSpec
 from fusion_backend.errors import InputError
 from fusion_backend.graph import Array, Dim
 from fusion_backend.graph.bags import Bags
@@ -25,6 +25,7 @@ LAYOUT = Layout([Bags(Tokens._fields.index("offsets"), values=(0, 1), closed=Tru
 
 _ON_THE_LOOP = 2000  # characters, which take about half a millisecond to split
 _CHUNK = 50_000  # characters that are split in one turn on the thread
+_CHARACTERS_PER_TOKEN = 4  # in English; other scripts have fewer
 _BYTES_PER_CHARACTER = 256  # that splitting takes
 
 _thread = ThreadPoolExecutor(1, "fusion-tokens")
@@ -67,6 +68,12 @@ def items_of(tensors: Sequence[Array]) -> list[Item]:
     if len(queries) not in (1, len(texts)):
         raise InputError(f"input 'query' has {len(queries)} texts; expected 1 or {len(texts)}")
     return list(zip(queries * len(texts) if len(queries) == 1 else queries, texts, strict=True))
+
+
+def guess_tokens(spec: TextSpec, items: Sequence[Item]) -> int:
+    return sum(
+        [min(sum(map(len, item)) // _CHARACTERS_PER_TOKEN, spec.max_tokens) for item in items]
+    )
 
 
 def nbytes(items: Sequence[Item]) -> int:

@@ -157,10 +157,18 @@ def test_what_cannot_finish_in_time_is_refused_at_once(monkeypatch):
         return refused, await asyncio.gather(*tasks)
 
     refused, replies = asyncio.run(flood())
-    assert 220 <= len(refused) < 300
+    assert 230 <= len(refused) < 300
     assert {(x.status, x.headers[b"retry-after"]) for x in refused} == {(429, b"1")}
     assert replies[0].status == 200
     assert routes.metric("requests_total", model="m", code="429") == len(refused)
+
+
+def test_a_request_that_would_expire_in_its_call_gives_way(monkeypatch):
+    monkeypatch.setattr(lanes, "_QUICK", -1)
+    routes = slow(0.2)
+    routes.together([ones(1, 1)] * 3)
+    hurried = ones(1, 1) | {"parameters": {"timeout": 150_000}}
+    assert [reply.status for reply in routes.together([hurried, ones(1, 1)])] == [429, 200]
 
 
 def test_a_request_that_is_too_long_for_its_deadline_ends_after_a_few_pieces():
