@@ -78,7 +78,9 @@ class Recurrent final : public Step {
       : Step(kernel_name("recurrent"), threads), at_(operands), reverse_(reverse) {
     check_and_declare();
     const Index rows = at_.gates.shape[0];
-    shares_panels_ = threads > 1 && rows <= kStripRows && at_.panels.count() >= kSharedFloats;
+    const Index least =
+        rows == 1 ? std::min(kLoneRowFloats * threads, kSharedFloats) : kSharedFloats;
+    shares_panels_ = threads > 1 && rows <= kStripRows && at_.panels.count() >= least;
     const Index blocks = shares_panels_ ? 1 : round_up(ceil_div(rows, kBlockRows), threads);
     blocks_ = Pieces(rows, rows >= kStripRows * threads ? kStripRows : 1, blocks);
     projected_at_ = round_up(Cell::kGates * units_, kLanes);
@@ -98,6 +100,8 @@ class Recurrent final : public Step {
   // A few rows take as long as their weights take to fetch. From this size on, it pays for the
   // threads to meet at each step, so that each holds a part of the weights in its own cache.
   static constexpr Index kSharedFloats = 128 * 1024;
+  // For each thread. It pays sooner for one row, as the others would have nothing to do.
+  static constexpr Index kLoneRowFloats = 24 * 1024;
 
   void check_and_declare() {
     reads(at_.gates).expect("the gates", DType::float32, 3);
