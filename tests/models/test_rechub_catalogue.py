@@ -1,16 +1,21 @@
 """Each ranking and matching model of torch-rechub: eager's answers, no torch op, and batching."""
 
+import numpy as np
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 from torch_rechub.basic.features import SequenceFeature, SparseFeature
 from torch_rechub.models import matching, ranking
 
 import fusion_backend as fb
-from fusion_backend.graph.rows import why_rows_interact
+from fusion_backend.serving.model import adapt
 from tests.helpers import Lambda, randomise
 from tests.models import recommenders
 from tests.models.recommenders import ROWS, WIDTH
 from tests.models.tools import check_model
+from tests.serving.in_process import Routes
+from tests.serving.test_batching import CALLS
+from tests.serving.tools import first_output, request
 
 pytestmark = pytest.mark.slow
 
@@ -74,18 +79,29 @@ def test_no_model_is_left_out():
     assert {*MODELS, *OTHERS, "MIND"} == {*ranking.__all__, *matching.__all__}
 
 
+def assert_batched(fast, model, calls):
+    """The server answers requests that come together in one call, as eager answers each."""
+    routes, names = Routes(adapt(fast)), [spec.name for spec in fast.inputs]
+    bodies = [request(**{n: x[n.split(".")[-1]].numpy() for n in names}) for (x,) in calls]
+    for call, reply in zip(calls, routes.together(bodies), strict=True):
+        expected = pytree.tree_leaves(model(*call))[0].detach()
+        np.testing.assert_allclose(first_output(reply.json), expected, rtol=1e-4, atol=1e-5)
+    assert routes.metric(CALLS) == 1
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_native_and_batched(name):
     fewest = 2 if name == "SASRec" else 1  # which itself fails on a batch of 1
-    sizes = [(4,), (fewest,), (17, 0 if name == "DIEN" else 1)]
-    fast = check_model(MODELS[name](), columns, {}, sizes)
-    assert why_rows_interact(fast.symbol._graph) is None
+    model, shortest = MODELS[name](), 0 if name == "DIEN" else 1
+    fast = check_model(model, columns, {}, [(4,), (fewest,), (17, shortest)])
+    assert_batched(fast, model, [columns(rows, shortest) for rows in (fewest, 3, 2)])
 
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_batched(name):
     wrapped, inputs = recommenders.rechub(name)
-    assert why_rows_interact(fb.capture(randomise(wrapped.model), inputs(4, 5))._graph) is None
+    model = randomise(wrapped.model)
+    assert_batched(fb.optimize(model, inputs(4, 5)), model, [inputs(rows, 5) for rows in (2, 3)])
 
 
 def test_dien_where_nobody_has_a_history():

@@ -5,7 +5,10 @@ import torch
 
 import fusion_backend as fb
 from fusion_backend.calling.values import as_call, made_up
+from fusion_backend.serving.model import adapt
 from tests.helpers import Lambda, randomise
+from tests.serving.in_process import Routes
+from tests.serving.tools import first_output, request
 
 torchrec = pytest.importorskip("torchrec")
 pytestmark = pytest.mark.slow
@@ -103,3 +106,18 @@ def test_lengths_for_more_keys_than_there_are(optimized):
     }
     with pytest.raises(fb.InputError, match="dimension 0 has size 4; expected 3"):
         optimized[1](torch.randn(1, 5), x)
+
+
+def test_served(optimized):
+    (model, fast), (dense, x) = optimized, call(5)
+    tensors = dense, x.lengths().view(3, 5), x.values()
+    body = request(**{spec.name: t.numpy() for spec, t in zip(fast.inputs, tensors, strict=True)})
+    answer = torch.tensor(first_output(Routes(adapt(fast))(body).json), dtype=torch.float32)
+    torch.testing.assert_close(answer, model(dense, x))
+
+
+def test_tables_in_int8():
+    model, inputs = dlrm(), call(64)
+    fast = fb.optimize(model, inputs, precision="int8", calib_data=[inputs])
+    assert not fast.report().torch_ops
+    assert 0 < (fast(*inputs) - model(*inputs)).abs().max() < 0.1

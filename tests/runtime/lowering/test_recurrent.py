@@ -74,3 +74,12 @@ def test_projection_takes_the_precision_and_the_state_does_not(precision):
 def test_float64_stays_in_torch():
     layer, x = nn.GRU(4, 3).double().eval(), torch.randn(5, 2, 4).double()
     check_fusion(layer, x, expect={"gru": 0}, torch_ops=["aten.gru.input"])
+
+
+def test_one_plan_serves_many_batches_and_lengths():
+    layer = randomise(nn.GRU(4, 6, 2, batch_first=True, bidirectional=True))
+    fast = fb.optimize(layer, torch.randn(3, 5, 4), threads=1)
+    for batch in range(3, 8):
+        x = torch.randn(batch, batch + 1, 4)
+        torch.testing.assert_close(fast(x), layer(x))
+    assert sum(len(part.open_plans) for part in fast._program.whole.segments) <= 2
