@@ -53,12 +53,19 @@ def _scatter(
     return x
 
 
+def _scattered_axis(node: "Node", position: int, axis: int) -> int | None:
+    """An index that is shorter than the input writes to its first slices alone."""
+    size = node.inputs[1].shape[axis]
+    is_shorter = isinstance(size, int) and size != node.shape[axis]
+    return None if is_shorter or axis == node.attrs["axis"] else axis
+
+
 define(
     "scatter",
     "input index:int64 source",
     {"axis": WHOLE, "reduce": one_of(None, "sum", "prod", "amax", "amin"), "wrap": FLAG},
     shape=_scatter,
-    axis=lambda node, position, axis: None if axis == node.attrs["axis"] else axis,
+    axis=_scattered_axis,
     precision=Precision.FLOAT32,
     meaning="`input`, with `source` written where `gather` would read, or combined by `reduce` "
     "with what is there. Of equal indices the last wins. With `wrap`, one may be negative.",

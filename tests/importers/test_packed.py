@@ -47,6 +47,7 @@ def test_unpacking_ends_at_the_longest():
     check_fusion(model, batch(7, 5, 2), expect={"gru": 1}, other_inputs=[batch(3), batch(4, 4, 1)])
 
 
+@pytest.mark.slow
 def test_model_that_works_on_the_packed_data():
     def model(x, lengths, layer):
         packed = pack(x, lengths, batch_first=True, enforce_sorted=False)
@@ -57,11 +58,11 @@ def test_model_that_works_on_the_packed_data():
     check(model, nn.RNN(4, 3, bidirectional=True), [batch(2), batch(1, 6, 3, 4)], rnn=2)
 
 
-@pytest.mark.parametrize("length", [0, 8])
-def test_length_outside_the_sequence(length):
+def test_length_outside_the_sequence():
     fast = check(last_state, nn.GRU(4, 3))
-    with pytest.raises(IndexError, match=f"row 1: the length {length} is not from 1 to"):
-        fast(*batch(3, length))
+    for length in (0, 8):
+        with pytest.raises(IndexError, match=f"row 1: the length {length} is not from 1 to"):
+            fast(*batch(3, length))
 
 
 def chosen_rows(x, ids, layer):

@@ -24,7 +24,9 @@ def group_norm(x, groups, weight, bias, threads, layout="contiguous"):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(0, 4), (3, 0), (2, 1), (5, 7), (117, 36), (3, 384), (2, 2051)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(0, 4), (3, 0), (2, 1), (5, 7), (117, 36), (3, 384), (2, 2051)], ids=str
+)
 def test_layer_and_rms_norm(threads, shape, layout):
     x, residual, weight, bias = (
         lay_out(torch.randn(size), layout) for size in (shape, shape, shape[1:], shape[1:])

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fusion_backend as fb
+from fusion_backend.graph.rows import why_rows_interact
 from fusion_backend.testing import check_fusion
 from tests.helpers import Lambda, randomise
 
@@ -78,6 +79,7 @@ def test_scores_are_never_stored(name):
     assert "topk" not in kernels(fast)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_miss_is_a_layer_and_a_topk(name):
     check(NEAR_MISSES[name], 0)
@@ -146,3 +148,11 @@ def test_bad_index_of_a_feature_op(model, ids, message):
     fast = fb.optimize(model, (queries(2), torch.tensor([1, 1])), dynamic_shapes={})
     with pytest.raises(fb.InputError, match=message):
         fast(queries(2), torch.tensor(ids))
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(1)])
+def test_requests_share_a_call_if_each_row_has_its_ids(rows):
+    table = torch.randn(ITEMS, WIDTH)
+    model = Lambda(lambda x, seen, table: (x @ table.T).scatter(1, seen[rows], -9).topk(K), table)
+    graph = fb.capture(model, with_seen(3, table))._graph
+    assert (why_rows_interact(graph) is None) == (rows == slice(None))

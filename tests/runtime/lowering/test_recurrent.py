@@ -60,6 +60,7 @@ def test_requests_share_a_call_unless_rows_are_time(batch_first):
     assert (why_rows_interact(graph) is None) == batch_first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 def test_projection_takes_the_precision_and_the_state_does_not(precision):
     model = Lambda(lambda x, layer: layer(x)[0], randomise(nn.LSTM(64, 64, batch_first=True)))
