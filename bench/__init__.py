@@ -2,6 +2,7 @@
 
     python -m bench           the race; `--list` names its rows and engines
     python -m bench.chart     a chart of a race's JSON
+    python -m bench.pages     the docs' tables, from the results of each CPU
     python -m bench.sparse    calls now and then, beside a busy process
     python -m bench.probes    costs other than a call's: partitioning, new shapes, memory
     python -m bench.updates   new weights and rows, in a process and in the server

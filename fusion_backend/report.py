@@ -52,6 +52,8 @@ class Kernel:
     module_path: str
     kernel: str
     detail: str
+    library: str = "ours"  # or "oneDNN", "torch" or "python"
+    seconds: float = field(default=0.0, compare=False)  # in a recent call
 
     def __str__(self) -> str:
         return f"{self.node}: {self.kernel}" + (f" ({self.detail})" if self.detail else "")
@@ -103,6 +105,15 @@ class Report:
     trade_off: list[Trial] = field(default_factory=list)
     deviation: Deviation | None = None
 
+    @property
+    def time_shares(self) -> dict[str, float]:
+        """Each library's share of a recent call. It is empty before the first."""
+        seconds: dict[str, float] = {}
+        for kernel in self.kernels:
+            seconds[kernel.library] = seconds.get(kernel.library, 0) + kernel.seconds
+        total = sum(seconds.values())
+        return {name: each / total for name, each in seconds.items()} if total else {}
+
     def to_dict(self) -> dict[str, Any]:
         """The report in types that JSON has."""
         fused = [{**asdict(entry), "replaced": list(entry.replaced)} for entry in self.fused]
@@ -118,6 +129,8 @@ class Report:
             lines.append("Safe accumulation: on")
         if self.deviation:
             lines.append(f"Precision: {self.deviation}")
+        if shares := self.time_shares:
+            lines.append(f"Time: {', '.join(f'{x} {share:.0%}' for x, share in shares.items())}")
         sections: dict[str, Sequence[object]] = {
             "Fused": self.fused,
             "Declined": self.declined,

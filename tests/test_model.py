@@ -16,7 +16,7 @@ from torch import nn
 
 import fusion_backend as fb
 from tests.eager import assert_like_eager, assert_same, rows
-from tests.helpers import randomise
+from tests.helpers import Lambda, needs_onednn, randomise
 
 
 class Ranker(nn.Module):
@@ -139,3 +139,16 @@ def test_an_array_of_bfloat16_that_the_model_changes(backend, step):
     x = np.array([1, 2, -3], ml_dtypes.bfloat16)
     assert fast(x, step).tolist() == [4, 6, -4]
     assert x.tolist() == [2, 3, -2]
+
+
+@needs_onednn
+def test_the_report_gives_each_librarys_share_of_the_time():
+    model = Lambda(lambda x, conv: torch.special.i0(conv(x)).softmax(1), nn.Conv2d(3, 4, 5))
+    fast = fb.optimize(model, x := torch.randn(2, 3, 9, 9))
+    assert not fast.report().time_shares
+    fast(x)
+    shares = fast.report().time_shares
+    assert shares.keys() == {"oneDNN", "torch", "ours"}
+    assert min(shares.values()) > 0
+    assert sum(shares.values()) == pytest.approx(1)
+    assert "Time: " in str(fast.report())

@@ -89,6 +89,8 @@ class NotFiniteError(ArithmeticError):
     """A step has quantized a NaN or an infinity, so the call has no result."""
 
 class Step:
+    is_onednn: bool
+
     @property
     def kernel(self) -> str:
         """Such as "elementwise:avx2"."""
@@ -449,6 +451,7 @@ class Plan:
 
     notes: Any  # the maker's own; the executor never reads it
     sizes: tuple[int, ...]  # those that an OpenPlan made it for
+    sampled_seconds: tuple[float, ...]  # of each step, in a recent call
     arena_bytes: int
     own_bytes: int  # about what it holds alone
 

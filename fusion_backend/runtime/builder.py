@@ -173,7 +173,8 @@ class PlanBuilder:
             return
         notes = dict.fromkeys(x._recipe.note for x in unit.inputs if x._recipe)
         detail = "; ".join(filter(None, (detail, *notes)))
-        kernel = Kernel(unit.lead.name, unit.lead.module_path, step.kernel, detail)
+        library = "oneDNN" if step.is_onednn else "ours"
+        kernel = Kernel(unit.lead.name, unit.lead.module_path, step.kernel, detail, library)
         steps = self._once if self.schedule.is_fixed(unit.result) else self._each_call
         steps.append(_Emitted(step, kernel, id_errors))
 

@@ -27,6 +27,7 @@ class Hosted(ABC):
         self.node = node
         self.inputs = tuple(source for source in node.inputs if not source.is_constant)
         self.outputs = (node,)
+        self._seconds = 0.0
 
     def run(
         self,
@@ -37,13 +38,14 @@ class Hosted(ABC):
     ) -> list[Any]:
         start = time.perf_counter()
         result = self._compute(values, sizes, as_torch)
+        self._seconds = seconds = time.perf_counter() - start
         if timings is not None:
-            seconds = time.perf_counter() - start
             timings.append(TimedStep(self.node.name, self.node.module_path, self.kernel, seconds))
         return [result]
 
     def kernels(self) -> Sequence[Kernel]:
-        return [Kernel(self.node.name, self.node.module_path, self.kernel, "")]
+        node, library = self.node, self.kernel.partition(":")[0]
+        return [Kernel(node.name, node.module_path, self.kernel, "", library, self._seconds)]
 
     @abstractmethod
     def _compute(self, values: Sequence[Any], sizes: dict[str, int], as_torch: bool) -> Any: ...

@@ -5,6 +5,8 @@ call's own sizes in a fraction of a millisecond, and the latest such plans are k
 """
 
 import contextlib
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -109,7 +111,10 @@ class Segment:
                 self._plan_at(last.notes.dtypes, each)
 
     def kernels(self) -> Sequence[Kernel]:
-        return self.plans.last.notes.kernels if self.plans.last else ()
+        if (plan := self.plans.last) is None:
+            return ()
+        timed = zip(plan.notes.kernels, plan.sampled_seconds or itertools.repeat(0.0), strict=False)
+        return [dataclasses.replace(kernel, seconds=seconds) for kernel, seconds in timed]
 
     def _plan_for(self, tensors: Sequence[Any], sizes: Mapping[str, int]) -> native.Plan:
         for node, x in () if self._takes_the_call else zip(self.inputs, tensors, strict=True):

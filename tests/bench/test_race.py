@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from bench import __main__ as command
-from bench import chart, inputs, rows, table
+from bench import chart, inputs, pages, rows, table
 from bench.engines import as_tensors
 from bench.race import Contestant, EngineError, Settings, judge, relative_error, score
 from bench.results import Measurement, Results, RowResult
@@ -144,3 +144,15 @@ def test_a_race_runs_from_end_to_end(tmp_path):
     assert second.engines["fusion"].error < 1e-5
     assert len(second.engines["eager"].round_medians) == 2
     assert "widedeep-16" in out.with_suffix(".md").read_text()
+
+
+def test_the_pages_tables_are_those_of_the_results():
+    for page in pages.PAGES:
+        text = page.read_text(encoding="utf-8")
+        assert pages.rewritten(text, pages.all_results()) == text
+
+
+def test_a_table_is_written_for_each_cpu(results):
+    text = pages.rewritten("<!-- brief fusion: row absent -->\nold\n<!-- end -->", [results] * 2)
+    assert text.count("| row | 100 µs | 10.00 | 2.00 |") == 2
+    assert "old" not in text

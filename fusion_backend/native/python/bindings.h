@@ -12,6 +12,7 @@ struct SharedStep {
   std::shared_ptr<const Step> step;
   // Makes it for the sizes of the present SizeScope, or gives null. Empty if none of them is open.
   std::function<std::shared_ptr<const Step>()> remake = {};
+  bool is_onednn = false;
 };
 
 // The step that `make` gives. It must own the Python objects that it reads.

@@ -50,9 +50,9 @@ nb::tuple as_tuple(const Dims& dims) {
   return items_of(items);
 }
 
-// Python makes the steps, from operands at the sizes of the plan that is being made.
+// Python makes oneDNN's steps, from operands at the sizes of the plan that is being made.
 SharedStep deferred(nb::object make, nb::object operands, nb::object threads) {
-  return remakeable([=]() -> std::shared_ptr<const Step> {
+  SharedStep shared = remakeable([=]() -> std::shared_ptr<const Step> {
     nb::list known;
     for (const Operand& x : read<std::vector<Operand>>(operands)) {
       known.append(nb::make_tuple(x.slot, x.offset, name_of(x.dtype), as_tuple(x.shape),
@@ -62,6 +62,8 @@ SharedStep deferred(nb::object make, nb::object operands, nb::object threads) {
     if (steps.size() <= 1) return steps.empty() ? nullptr : steps[0].step;
     return std::make_shared<Sequence>(steps);
   });
+  shared.is_onednn = true;
+  return shared;
 }
 
 class OpenPlan {

@@ -79,10 +79,11 @@ void construct(Plan* self, nb::handle steps, nb::handle inputs, nb::handle outpu
   new (self) Plan(std::move(parts), arenas.h, guard_bytes);
 }
 
-nb::tuple sizes_of(const Plan& plan) {
-  nb::list sizes;
-  for (Index size : plan.sizes) sizes.append(size);
-  return items_of(sizes);
+template <auto kMember>
+nb::tuple as_tuple(const Plan& plan) {
+  nb::list items;
+  for (const auto item : plan.*kMember) items.append(item);
+  return items_of(items);
 }
 
 // Never destroyed, since a daemon thread may still be in a call when the process ends.
@@ -258,8 +259,15 @@ nb::list Plan::run(const Inputs& inputs, bool as_torch, double* seconds) {
 
   // A thread's first call starts its workers, and a plan's first may generate kernels.
   thread_local bool has_called = false;
-  if (!has_called || !has_run_) require_headroom();
-  has_called = has_run_ = true;
+  if (!has_called || runs_ == 0) require_headroom();
+  has_called = true;
+
+  // The first call finds the caches cold, so the second is timed too.
+  constexpr Index kSampledEvery = 256;
+  const bool is_sampled = !seconds && (runs_ < 2 || runs_ % kSampledEvery == 0);
+  std::vector<double> sample(is_sampled ? steps_.size() : 0);
+  if (is_sampled) seconds = sample.data();
+  ++runs_;
 
   size_t step = 0;
   std::exception_ptr failure;
@@ -286,6 +294,7 @@ nb::list Plan::run(const Inputs& inputs, bool as_torch, double* seconds) {
     PyErr_Format(not_finite_error.ptr(), "step %zu quantized a value that is not finite", step);
     nb::raise_python_error();
   }
+  if (seconds) sampled_seconds.assign(seconds, seconds + steps_.size());
   return results;
 }
 
@@ -323,7 +332,8 @@ void bind_plan(nb::module_& module) {
       .def("__init__", construct, nb::arg("steps"), nb::arg("inputs"), nb::arg("outputs"),
            nb::arg("constants"), nb::arg("temporaries"), nb::arg("arenas"),
            nb::arg("guard_bytes") = 0)
-      .def_prop_ro("sizes", sizes_of)
+      .def_prop_ro("sizes", as_tuple<&Plan::sizes>)
+      .def_prop_ro("sampled_seconds", as_tuple<&Plan::sampled_seconds>)
       .def_prop_ro("arena_bytes", &Plan::arena_bytes)
       .def_ro("own_bytes", &Plan::own_bytes)
       .def_rw("notes", &Plan::notes, nb::for_setter(nb::arg("notes").none()))

@@ -42,6 +42,7 @@ class Plan {
   bool uses_openmp() const { return openmp_threads_ > 1; }
 
   nb::object notes = nb::none();
+  std::vector<double> sampled_seconds;  // of each step, in a recent call
   Dims sizes;           // the free sizes that an OpenPlan made it for
   Index own_bytes = 0;  // about what it holds alone
 
@@ -89,7 +90,7 @@ class Plan {
   nb::object arenas_owner_;
   Arenas* arenas_;
   Pool<CallState> calls_;  // after the steps, which its states must not outlive
-  bool has_run_ = false;
+  Index runs_ = 0;
 };
 
 template <>

@@ -173,7 +173,8 @@ SharedStep primitive(nb::handle handle, nb::handle arguments, nb::handle scratch
   return {std::make_shared<Primitive>(*bound, read<Index>(handle),
                                       read<Primitive::Arguments>(arguments),
                                       read<Primitive::Scratchpad>(scratchpad),
-                                      read<std::string>(kernel), nb::borrow(owner), threads)};
+                                      read<std::string>(kernel), nb::borrow(owner), threads),
+          {}, true};
 }
 
 }  // namespace

@@ -102,6 +102,7 @@ nb::list slots_of(const std::vector<Operand>& windows) {
 void bind_steps(nb::module_& module) {
   nb::class_<SharedStep>(module, "Step")
       .def_prop_ro("kernel", [](const SharedStep& self) { return self.step->kernel().c_str(); })
+      .def_ro("is_onednn", &SharedStep::is_onednn)
       .def_prop_ro("reads",
                    [](const SharedStep& self) { return slots_of(self.step->read_windows()); })
       .def_prop_ro("writes",
