@@ -8,7 +8,6 @@ graphs.py      nodes, fused ones too
 operators.py   the nodes that run in torch, and which of them a file may hold
 signature.py   how the model is called, and what it returns
 provenance.py  the model's weights, and the recipes by which constants follow from them
-unrecorded.py  what can be said of those in a file that lacks them
 deltas.py      files of new weights and rows
 texts.py       the tokenizer and the task of a model of texts
 models.py      all of that as one document: `save` and `reading`

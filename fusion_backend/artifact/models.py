@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fusion_backend import config, onednn
-from fusion_backend.artifact import container, provenance, texts, unrecorded
+from fusion_backend.artifact import container, provenance, texts
 from fusion_backend.artifact.container import Contents, StrPath, naming
 from fusion_backend.artifact.deltas import decode_lineage
 from fusion_backend.artifact.graphs import GraphReader, encode_graph
@@ -166,7 +166,7 @@ def _decode(contents: Contents) -> Definition:
     if "weights" in document:
         weights = provenance.decode_weights(document["weights"])
     else:
-        weights = unrecorded.infer_weights(graph)
+        weights = provenance.unrecorded_weights(graph)
     metadata = contents.metadata
     model_id = metadata.get("id", metadata["sha256"])
 

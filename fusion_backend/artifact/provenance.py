@@ -22,6 +22,10 @@ from fusion_backend.graph.weights import Weight, Weights, constants_of, is_vecto
 _MAX_DEPTH = 64  # of recipes that read the results of others
 _SMALL_SHARE = 1 / 8  # of the size of the constant that a matrix goes into
 _NOTES = ("tied_to", "why_frozen", "digest")
+_UNRECORDED = (
+    "the file records no recipes, so it cannot show whether the model sliced that weight, "
+    "computed a constant from it or read its value. Optimize and save the model again"
+)
 
 
 def encode_weights(weights: Weights) -> Json:
@@ -41,6 +45,15 @@ def decode_weights(entries: Json) -> Weights:
     is_whole = all(x.tied_to in weights for x in weights.values() if x.tied_to)
     expect(is_whole, "a weight is tied to one that it lacks")
     return weights
+
+
+def unrecorded_weights(graph: Graph) -> Weights:
+    """For a file from before recipes, in which no update of a constant can be shown to be whole.
+
+    There a view of a weight has that weight's name, and any other result of it has none.
+    """
+    named = (x for x in constants_of(graph) if x.name)
+    return {x.name: Weight(x.dtype, x.shape, why_frozen=_UNRECORDED) for x in named}
 
 
 def encode_recipes(graph: Graph, writer: WeightWriter) -> Json:

@@ -45,9 +45,11 @@ class Catalog:
         arrays: dict[str, Array] = {}
         for given, value in values.items():
             name, weight = self._find(given)
+            if weight.why_frozen and not weight.digest:  # even its dtype and shape may be unknown
+                raise _frozen(given, weight)
             array = _as_array(f"the weight {given!r}", given, value, weight.dtype, weight.shape)
             if weight.why_frozen and digest(array) != weight.digest:
-                raise InputError(f"the weight {given!r} cannot change: {weight.why_frozen}")
+                raise _frozen(given, weight)
             if name not in arrays:
                 self._check_range(given, name, array)
                 arrays[name] = array
@@ -60,7 +62,7 @@ class Catalog:
         for given, (ids, new) in rows.items():
             name, weight = self._find(given)
             if weight.why_frozen:
-                raise InputError(f"the weight {given!r} cannot change: {weight.why_frozen}")
+                raise _frozen(given, weight)
             if name in arrays or name in patches:
                 raise InputError(f"the update has the table {name!r} twice")
             patches[name] = _as_rows(given, weight, ids, new)
@@ -87,6 +89,10 @@ class Catalog:
             magnitudes = np.abs(array)
             if (peak := magnitudes.max(initial=0, where=magnitudes < np.inf)) > largest:
                 raise InputError(f"the weight {given!r} holds {peak:g}, too large for {low}")
+
+
+def _frozen(name: str, weight: Weight) -> InputError:
+    return InputError(f"the weight {name!r} cannot change: {weight.why_frozen}")
 
 
 def _roundings(graph: Graph) -> Iterator[tuple[str, str]]:

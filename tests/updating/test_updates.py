@@ -443,18 +443,31 @@ def test_under_verification(monkeypatch):
     assert_answers(fast, model, IDS)
 
 
-@pytest.mark.parametrize("name", ["version-1", "version-1-bfloat16"])
-def test_a_file_with_no_recipes_takes_what_it_can(name, tmp_path):
-    fast, model = fb.load(SAMPLES / f"{name}.fused"), Ranker().eval()
-    stored = safetensors.torch.load_file(SAMPLES / "version-1.fused")
-    model.load_state_dict(stored, strict=False)
-    set_rows(fast, model, "users.weight", [0, 1])
-    near = 1e-5 if name == "version-1" else 0.1
-    torch.testing.assert_close(fast(columns(5)).score, model(columns(5)).score, rtol=0, atol=near)
-    with pytest.raises(fb.InputError, match=r"'layer.weight' .*(records no recipes|bfloat16)"):
-        reloaded(fast, tmp_path).update_weights({"layer.weight": model.layer.weight})
+@pytest.mark.parametrize("name", ["version-1", "version-1-bfloat16", "version-1-int8"])
+def test_a_file_with_no_recipes_refuses_to_change_a_constant(name, tmp_path):
+    loaded = fb.load(SAMPLES / f"{name}.fused")
+    before = loaded(columns(5)).score
+    for fast in (loaded, reloaded(loaded, tmp_path)):
+        with pytest.raises(fb.InputError, match=r"'users.weight' cannot change: .* no recipes"):
+            fast.update_rows("users.weight", [0], torch.ones(1, 8))
+        with pytest.raises(fb.InputError, match=r"'layer.weight' cannot change: .* no recipes"):
+            fast.update_weights({"layer.weight": Ranker().layer.weight})
+        assert torch.equal(fast(columns(5)).score, before)
 
 
-def test_a_file_with_no_recipes_takes_nothing_that_it_holds_in_int8():
-    with pytest.raises(fb.InputError, match=r"'users.weight' cannot change: .* in int8 alone"):
-        fb.load(SAMPLES / "version-1-int8.fused").update_rows("users.weight", [0], torch.ones(1, 8))
+def test_a_file_with_no_recipes_takes_new_state(tmp_path):
+    class Counts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            return x + self.total.add_(1)
+
+    def forget(document):
+        del document["weights"], document["recipes"]
+
+    fb.optimize(Counts(), torch.zeros(3, 2)).save(path := tmp_path / "model.fused")
+    fast = fb.load(forge(path, path, forget))
+    fast.update_weights({"total": torch.tensor([4.0, 6.0])})
+    assert fast(torch.zeros(1, 2)).tolist() == [[5, 7]]
