@@ -73,11 +73,13 @@ class TextSource:
 
 
 class _OnTokens(torch.nn.Module):
-    """The library's modules in their order, from tensors to tensors."""
+    """The library's modules in their order and under their names, from tensors to tensors."""
 
     def __init__(self, model: Any, task: str) -> None:
         super().__init__()
-        self.stages, self._task = torch.nn.ModuleList(model.children()), task
+        self._stages, self._task = tuple(model.children()), task
+        for name, stage in model.named_children():
+            self.add_module(name, stage)
         self._width = model.truncate_dim if task == EMBED else None
         self._activation = None if task == EMBED else _activation(model)
 
@@ -91,7 +93,7 @@ class _OnTokens(torch.nn.Module):
         features = {"input_ids": input_ids, "attention_mask": attention_mask}
         if token_type_ids is not None:
             features["token_type_ids"] = token_type_ids
-        for stage in self.stages:
+        for stage in self._stages:
             if pooling_mask is not None and _skips_prompts(stage):
                 features["attention_mask"] = pooling_mask
             features = stage(features)
@@ -178,7 +180,7 @@ def _explaining(name: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             raise CaptureError(
                 f"{name} brings code of its own, which is never run unasked. Read it, and then "
-                "pass --trust-remote-code, or in Python load the model yourself and pass that"
+                "give `optimize` or `serve` --trust-remote-code, or in Python pass the loaded model"
             ) from error
         raise CaptureError(f"cannot load {name}: {type(error).__name__}: {error}") from error
 

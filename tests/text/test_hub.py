@@ -75,6 +75,8 @@ def test_an_embedder_gives_the_librarys_vectors(tmp_path, pooling, form):
         wanted = model.encode(TEXTS, prompt_name=prompt)
         np.testing.assert_allclose(fast(TEXTS, prompt_name=prompt), wanted, atol=1e-5)
     assert str(tmp_path).encode() not in (tmp_path / "m.fused").read_bytes()
+    fast.update_weights(randomise(model, 1).state_dict())
+    np.testing.assert_allclose(fast(TEXTS), model.encode(TEXTS), atol=1e-5)
 
 
 @slow
