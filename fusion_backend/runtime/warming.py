@@ -47,6 +47,8 @@ def _up_to(largest: Mapping[str, int]) -> Iterator[dict[str, int]]:
         points += itertools.product(*(_ladder(len(axis), factor) for axis in axes))
         for index, axis in enumerate(axes):
             points += ((*[1] * index, n, *[1] * len(axes[index + 1 :])) for n in axis[:_MAX_SIZES])
+        # Often the batch alone varies, as beside a history that is always padded to one length.
+        points += ((n, *map(len, axes[1:])) for n in axes[0][:_MAX_SIZES])
     yield from (dict(zip(largest, point, strict=True)) for point in dict.fromkeys(points))
 
 
