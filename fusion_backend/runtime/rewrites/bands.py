@@ -55,10 +55,10 @@ def _with_bands(graph: Graph) -> Graph:
     split = functools.cache(functools.partial(band_and_rest, progressions(graph)))
     renewed: dict[Node, Node] = {x: x for x in graph.inputs}
 
-    def moved(node: Node) -> Node:
-        if node not in renewed and not node.is_constant:
-            renewed[node] = node.replace(inputs=tuple(map(moved, node.inputs)))
-        return renewed.get(node, node)
+    def moved(part: Node) -> Node:
+        for node in Graph(renewed, [part]).nodes:
+            renewed[node] = node.replace(inputs=tuple(renewed.get(x, x) for x in node.inputs))
+        return renewed.get(part, part)
 
     def with_band(node: Node, inputs: tuple[Node, ...]) -> Node:
         op = node.op
@@ -112,7 +112,7 @@ class _Along(NamedTuple):
 class _Diagonals:
     def __init__(self, positions: Mapping[Node, Progression], queries: Size, keys: Size) -> None:
         self._positions, self._queries, self._keys = positions, queries, keys
-        self._along = functools.cache(self._compute_along)
+        self._known: dict[tuple[Node, tuple[str, ...]], _Along | None] = {}
 
     def split(self, mask: Node, depth: int = _MAX_DEPTH) -> tuple[Node, Node] | None:
         """An op that keeps the order of values can be applied to each part."""
@@ -159,8 +159,13 @@ class _Diagonals:
         rest = functools.reduce(both, others) if others else constant(True, "bool")
         return functools.reduce(both, bands), rest
 
-    def _compute_along(self, node: Node, roles: tuple[str, ...], depth: int) -> _Along | None:
+    def _along(self, node: Node, roles: tuple[str, ...], depth: int) -> _Along | None:
         """`roles` says, for each axis of the node, which axis of the scores it becomes."""
+        if (node, roles) not in self._known:
+            self._known[node, roles] = self._compute_along(node, roles, depth)
+        return self._known[node, roles]
+
+    def _compute_along(self, node: Node, roles: tuple[str, ...], depth: int) -> _Along | None:
         if all(size == 1 for size in node.shape):
             return _Along(reshape(node, ()), 0, frozenset())
         if node.op == "full":

@@ -106,7 +106,7 @@ def _without_differences(split: Split) -> Split:
     values, pieces = {piece.value for piece in split.pieces}, list[Piece]()
     for piece in split.pieces:
         value = piece.value
-        terms = value.inputs if value.op in ("add", "sub") else ()
+        terms = value.inputs if value.op in ("add", "sub") and value.dtype == "float32" else ()
         is_outer = all(x in values and x.shape != value.shape for x in terms)
         if terms and is_outer and all(split.width(x) == split.width(value) for x in terms):
             second = piece._replace(value=terms[1], sign=-1 if value.op == "sub" else 1)
