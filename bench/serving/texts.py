@@ -25,7 +25,7 @@ CONNECTIONS = 32
 OURS, IN_PROCESS = "fusion-backend", f"In process, {CONNECTIONS} sentences a call"
 
 _ROUTE = "/v1/embeddings"
-_WARM_SECONDS = 3
+_WARM_SECONDS = 3  # of load on each server, before any is timed
 _TIMEOUT = 2.0  # seconds that a request may take under overload
 
 
