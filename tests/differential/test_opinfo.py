@@ -44,8 +44,11 @@ REASONS = {
     "all its parts are empty": "an empty tensor",
     "it writes with a step": "slice_scatter",
     "its index has another rank": "gather|scatter",
-    "it mixes a mask with other indices|it writes another value at each place": "index_put",
-    r"it reduces (u?int\d+|bool)": r"scatter_reduce.*torch\.\1",
+    "it mixes a mask with other indices": "index_put",
+    "its mask is a scalar": "a scalar",
+    # The recorder gives a count as a plain number.
+    "the model ties the count of its mask": r"nonzero|argwhere|torch\.(bool|uint8)",
+    r"it takes a mean of (u?int\d+|bool)": r"scatter_reduce.*torch\.\1",
     "its answer is undefined if values repeat": "isin",
     "we have no distance of order": "cdist",
     "it samples a volume, or by a cubic": "grid_sampler",
@@ -179,4 +182,5 @@ def test_each_sample_matches_eager_or_is_declined(dtype):
     if dtype == "float32":
         # At fixed sizes, the first two are folded into constants.
         unsampled = {"rnn", "gru", "lstm", "sliced_ragged_embedding_bag"}
+        unsampled |= {"capped_attention", "nonzero"}  # which a pattern makes, and export counts
         assert OPS.keys() - reached == {"full", "arange", "amp_cast", *QUANTIZERS, *unsampled}

@@ -289,6 +289,10 @@ INDEXING = Group(
             for how in ("sum", "prod", "mean", "amax", "amin")
             for with_self in (False, True)
         ],
+        "narrow sums wrap around": lambda x, i: (
+            i.new_ones(i.shape[0], 6, dtype=torch.uint8).scatter_add(1, i, (i * 50).byte()),
+            (x[..., 0] > 0).scatter_reduce(1, i, i > 2, "amin", include_self=False),
+        ),
         "counts": lambda x, i: i.new_zeros(i.shape[0], 6).scatter_add_(1, i, torch.ones_like(i)),
         "repeat_interleave": lambda x, i: (
             x.repeat_interleave(i[:, 0], 0),

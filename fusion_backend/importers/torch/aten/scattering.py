@@ -30,10 +30,17 @@ def _scatter(
 ) -> Node:
     """`source` is a number, or broadcasts to the shape of `index`."""
     source = rounded(source, x.dtype)
+    if reduce and (wide := _widened(x)) is not x:
+        return cast(_scatter(wide, axis, index, source, reduce, wrap), x.dtype)
     if source.is_constant and not source.shape and not source.name and source.dtype == "float32":
         source = apply("full", dtype=x.dtype, shape=index.shape, value=source.value.item())
     inputs = x, cast(index, "int64"), expand(source, index.shape)
     return apply("scatter", *inputs, axis=axis, reduce=reduce, wrap=wrap)
+
+
+def _widened(x: Node) -> Node:
+    """Integers are reduced in int64. Narrowing the result wraps around as their own sum would."""
+    return x if x.dtype in dtypes.FLOATS else operand(x, "int64")
 
 
 def _cropped(source: Any, shape: Shape) -> Any:
@@ -67,12 +74,13 @@ def _scatter_reduce(
         return _scatter_elements(out, x, dim, index, source, reduce)
 
     is_float = x.dtype in dtypes.FLOATS
-    require(is_float or (x.dtype == "int64" and reduce != "mean"), f"it reduces {x.dtype}")
+    require(is_float or reduce != "mean", f"it takes a mean of {x.dtype}")
+    x = _widened(x)
     if not include_self:
         lowest, highest = (-math.inf, math.inf) if is_float else (-(2**63), 2**63 - 1)
         x = onto(x, {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0))
     if reduce != "mean":
-        return onto(x, source, reduce)
+        return cast(onto(x, source, reduce), out.dtype)
     counts = onto(out.emit("full", value=int(include_self)), 1, "sum")
     return apply("div", onto(x, source, "sum"), combine("maximum", counts, 1))
 
@@ -86,8 +94,7 @@ def _scatter_slices(x: Node, axis: int, ids: Node, slices: Any, **settings: Any)
 
 @converts("index_add")
 def _index_add(out: Type, x: Node, dim: int, ids: Node, source: Node, alpha: Any) -> Node:
-    require(x.dtype in dtypes.FLOATS | {"int64"}, f"it sums in {x.dtype}")
-    source = source if alpha == 1 else combine("mul", source, alpha)
+    source = source if alpha == 1 else combine("mul", _widened(source), alpha)
     return _scatter_slices(x, axis_of(x, dim), ids, source, reduce="sum")
 
 
