@@ -289,3 +289,11 @@ def test_the_check_of_a_loaded_models_shapes_leaves_its_sizes_open(tmp_path):
     for size in range(2, 30):
         assert fast(torch.ones(size, size + 1)).tolist() == [size + 1] * size
     assert open_plans(fast) <= 5
+
+
+def test_rows_are_cut_into_pieces_where_a_reshape_leaves_the_shape_as_it_was():
+    model = Lambda(lambda x, weight: functional.linear(x.reshape(-1, 40), weight))
+    x, weight = torch.randn(40, 40), torch.randn(7, 40)
+    fast = fb.optimize(model, (x, weight), dynamic_shapes=(({1: torch.export.Dim.DYNAMIC}, None),))
+    for columns in (40, 3, 37):
+        agree(fast, model, x[:, :columns], weight)

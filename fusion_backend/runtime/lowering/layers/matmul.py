@@ -74,7 +74,7 @@ def _operation(builder: PlanBuilder, layer: Layer) -> Operation:
     library, (rows, *rest) = library_of(builder), layer.shape
     factors = [
         (
-            None if is_open(x.shape[0]) else x.shape[0],
+            None if is_open(rows) and x.shape[0] != 1 else int(x.shape[0]),
             [*map(int, x.shape[1:])],
             _order_for_onednn(x),
         )

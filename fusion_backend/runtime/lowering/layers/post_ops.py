@@ -14,7 +14,7 @@ from fusion_backend.runtime.lowering.elementwise import spelling
 from fusion_backend.runtime.lowering.layers import epilogue as epilogues
 from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
 from fusion_backend.runtime.lowering.layers.layer import Layer
-from fusion_backend.runtime.sizes import is_open, traced
+from fusion_backend.runtime.sizes import traced
 from fusion_backend.runtime.views import View
 
 # Missing on purpose: oneDNN's relu, clip, hardsigmoid and exp make a number of a NaN, its
@@ -45,12 +45,12 @@ class Bound(NamedTuple):
     operand: View | None = None
 
     def for_rows(self, library: Library, rows: int) -> PostOp:
-        """In a primitive that takes so many of the operand's rows, if those are open."""
+        """In a primitive that takes so many of the operand's rows, unless it has one for all."""
         if not isinstance(self.post_op, str):
             return self.post_op
         assert self.operand is not None
         first, *rest = self.operand.shape
-        shape = [rows if is_open(first) else first, *map(traced, rest)]
+        shape = [1 if traced(first) == 1 else rows, *map(traced, rest)]
         return Binary(self.post_op, library.strided(shape, [*map(traced, self.operand.strides)]))
 
 

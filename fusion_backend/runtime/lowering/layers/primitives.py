@@ -230,7 +230,9 @@ def _step(
     variant: _Variant, chosen: Implementation, views: Mapping[int, View], threads: int
 ) -> Any:
     shared = () if variant.operation.name == "matmul" else (Arg.WEIGHTS, Arg.BIAS)
-    by_row = {arg: is_open(x.shape[0]) and arg not in shared for arg, x in views.items()}
+    # A view's own size does not tell: a guard may hold a plain number equal to the open rows.
+    is_cut = is_open(variant.operation.rows)
+    by_row = {arg: is_cut and arg not in shared and x.shape[0] != 1 for arg, x in views.items()}
     make = functools.partial(variant.steps, chosen.layout(Arg.WEIGHTS), by_row)
     return native.deferred(make, [*views.values()], threads)
 
