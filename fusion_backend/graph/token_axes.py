@@ -5,14 +5,14 @@ rows, or on the real tokens of a padded batch laid end to end, with only its sha
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple, TypeAlias
 
 from fusion_backend.graph.build import apply, expand, permute, reshape
 from fusion_backend.graph.graph import Graph
 from fusion_backend.graph.node import Node
 from fusion_backend.ops import ALL_OPS, LAYERS
-from fusion_backend.ops.dims import Shape, Size, product, quotient
+from fusion_backend.ops.dims import Shape, Size, names_in, product, quotient
 from fusion_backend.ops.indexing import first_index_axis
 
 # Beside elementwise ops, views and reductions. Lookups are left out, so that every id is checked.
@@ -50,6 +50,18 @@ def behind_layers(graph: Graph) -> set[Node]:
     return found
 
 
+def found_late(graph: Graph, late: Set[Node]) -> set[Node]:
+    """The `late` nodes, and all that needs a size which data decides after the first of those."""
+    known, found = names_in([x.shape for x in graph.inputs]), set[Node]()
+    for node in graph.nodes:
+        names = names_in((node.shape, node.attrs))
+        if not found and node not in late:
+            known |= names
+        elif node in late or not (names <= known and found.isdisjoint(node.inputs)):
+            found.add(node)
+    return found
+
+
 def is_positionwise(node: Node) -> bool:
     is_plain = node.kind in ("elementwise", "view", "reduction") or node.op in _POSITIONWISE
     return is_plain and node._fusion is None
@@ -75,6 +87,11 @@ def axes_of_inputs(node: Node, axes: TokenAxes) -> list[TokenAxes] | None:
         )
         for position, x in enumerate(node.inputs)
     ]
+    # An input whose size is equal, but spelt differently, would pass for one that broadcasts.
+    places = {factor.axis for factor in axes}
+    for position, (x, own) in enumerate(zip(node.inputs, found, strict=True)):
+        if not own and any(n != 1 and rule(position, a) in places for a, n in enumerate(x.shape)):
+            return None
     counts = {len(each) for each in found}
     if node.kind == "elementwise":
         return found if any(counts) else None

@@ -302,3 +302,47 @@ def test_a_pick_outside_its_text_still_raises():
     fast = fb.optimize(model, call(MASKS[:3]))
     with pytest.raises(IndexError):
         fast(*call())
+
+
+@pytest.mark.parametrize("read", [lambda x, mask: x[:, 0], lambda x, mask: (x * mask).sum(1)])
+def test_a_length_that_is_spelt_in_two_ways_is_not_taken_for_a_broadcast(read):
+    def function(x, positions, mask, first, second):
+        return read(second(first(x[:, ::2]) + positions), mask[:, ::2, None])
+
+    model = Lambda(function, nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+    inputs = torch.randn(6, 8, WIDTH), torch.randn(4, WIDTH), functional.pad(MASKS, (0, 1))
+    with torch.no_grad():
+        torch.testing.assert_close(fb.optimize(model, inputs)(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, mask, count: x[:, :count].sum(1),
+        lambda x, mask, count: (x * (mask & (torch.arange(x.shape[1]) < count))[..., None]).sum(1),
+    ],
+)
+def test_positions_may_depend_on_a_count_that_the_layers_decide(read):
+    def function(x, mask, layer):
+        states = layer(x)
+        pooled = (states * mask[..., None]).sum(1)
+        count = (pooled[:, 0] > 0).nonzero().shape[0]
+        torch._check(count <= x.shape[1])
+        return pooled, read(states, mask, count)
+
+    model, inputs = Lambda(function, nn.Linear(WIDTH, WIDTH)), (torch.randn(6, 7, WIDTH), MASKS > 0)
+    with torch.no_grad():
+        torch.testing.assert_close(fb.optimize(model, inputs)(*inputs), model(*inputs))
+
+
+def test_one_text_may_be_broadcast_over_a_batch_with_other_padding():
+    def function(texts, one, mask, own_mask, layer):
+        def encoded(x, mask):
+            return by_sdpa(*[layer(x)[:, None]] * 3, mask)[:, 0]
+
+        return (layer(encoded(texts, mask) + encoded(one, own_mask)) * mask[..., None]).sum(1)
+
+    model = Lambda(function, nn.Linear(WIDTH, WIDTH))
+    inputs = torch.randn(4, 7, WIDTH), torch.randn(1, 7, WIDTH), MASKS[:4], MASKS[:1]
+    with torch.no_grad():
+        torch.testing.assert_close(fb.optimize(model, inputs)(*inputs), model(*inputs))

@@ -22,6 +22,7 @@ from fusion_backend.graph.token_axes import (
     axes_of_result,
     behind_layers,
     broadcast_along,
+    found_late,
     gathered,
     resized,
     whole_axes,
@@ -93,7 +94,7 @@ def _axes_of_inputs(node: Node, axes: TokenAxes) -> list[TokenAxes] | None:
 class _Analysis:
     def __init__(self, graph: Graph, context: Context, may_zero: Collection[int]) -> None:
         self._graph, self._late = graph, behind_layers(graph)
-        self._given = set(graph.inputs)
+        self._unready, self._given = found_late(graph, self._late), set(graph.inputs)
         for node in graph.nodes:
             self._given.update([node] if not self._given.isdisjoint(node.inputs) else ())
         self.axes: dict[Node, TokenAxes] = {}
@@ -159,13 +160,14 @@ class _Analysis:
         return None
 
     def _is_packed_edge(self, value: Node, reader: Node) -> bool:
-        if reader not in self._needs:
+        # One text that is broadcast over a batch has other tokens than the batch has.
+        if reader not in self._needs or len(self.axes[value]) != len(self.axes[reader]):
             return False
         own = zip(reader.inputs, _axes_of_inputs(reader, self.axes[reader]) or (), strict=True)
         return all(axes == self.axes[value] for x, axes in own if x is value)
 
     def _is_early(self, need: Need | None) -> bool:
-        if need is None or not self._late.isdisjoint(need.sources):
+        if need is None or not self._unready.isdisjoint(need.sources):
             return False
         return not (need.is_mask and self._given.isdisjoint(need.sources))
 

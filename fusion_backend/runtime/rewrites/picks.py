@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from fusion_backend.graph import Node, Shape, Size
+from fusion_backend.graph import Dim, Node, Shape, Size, dims
 from fusion_backend.graph.build import apply, cast, constant, reshape
 from fusion_backend.graph.token_axes import (
     TokenAxes,
@@ -79,6 +79,8 @@ def pick_of(node: Node) -> tuple[Pick, TokenAxes] | None:
     if node.op not in ("select", "slice", "index", "gather"):
         return None
     shape, attrs = node.inputs[0].shape, node.attrs
+    if any(dims.is_from_data(Dim(name)) for name in dims.names_in(attrs)):
+        return None  # that size may be found only after the layers have run
     if node.op == "select" and isinstance(at := attrs["index"], int):
         return _sliced(1, at, at + 1 or None, 1), whole_axes(shape, attrs["axis"])
     if node.op == "select":

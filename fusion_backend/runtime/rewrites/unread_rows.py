@@ -14,6 +14,7 @@ from fusion_backend.graph.token_axes import (
     axes_of_inputs,
     behind_layers,
     broadcast_along,
+    found_late,
     resized,
     whole_axes,
 )
@@ -28,10 +29,11 @@ _MAX_DEPTH = 16  # of a mask's expression, which is computed again for the picke
 
 def skip_unread_rows(graph: Graph, context: Context) -> Graph:
     wants, late = dict[Node, _Want](), behind_layers(graph)
+    unready = found_late(graph, late)
     for node in reversed(graph.nodes):
         if node in late and not graph.is_output(node):
             first, *others = {_wanted_of(node, x, wants) for x in graph.readers(node)} or {None}
-            is_ready = first and (first[0].index is None or first[0].index not in late)
+            is_ready = first and first[0].index not in unready
             if first and is_ready and not others and _axes_of_inputs(node, first[1]):
                 wants[node] = first
 
