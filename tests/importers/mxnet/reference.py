@@ -50,7 +50,7 @@ OPERATORS = {
         MATRIX,
     ),
     "leaky": (
-        each(lambda a: S.LeakyReLU(x, act_type=a), *"leaky prelu rrelu elu selu gelu".split()),
+        each(lambda a: S.LeakyReLU(x, act_type=a)[0], *"leaky prelu rrelu elu selu gelu".split()),
         IMAGE,
     ),
     "unary": (
