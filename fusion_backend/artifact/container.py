@@ -4,7 +4,6 @@ A file is always copied, and never mapped: what is then done to it cannot reach 
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import math
@@ -21,6 +20,7 @@ import numpy as np
 
 from fusion_backend import native
 from fusion_backend._util.formats import foreign_format
+from fusion_backend._util.memory_files import forbid_changes, is_sealed, memory_file
 from fusion_backend.artifact.values import expect, typed
 from fusion_backend.errors import ArtifactError
 from fusion_backend.graph import Array, dtypes
@@ -36,7 +36,6 @@ _MAX_HEADER = 100_000_000  # safetensors' own limit
 _ALIGNMENT = 64
 _CHUNK = 1 << 20  # small enough to be hashed while it is in cache
 _BLANK = "0" * 64
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 _DTYPES = {
     "BOOL": np.dtype("bool"),
     **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
@@ -161,21 +160,17 @@ def seal(path: StrPath) -> int:
     """The descriptor of a checked copy in memory that nobody can change. The caller closes it."""
     with naming(path), _opened(path) as (descriptor, size):
         header = _read_header(descriptor, size)
-        with open(os.memfd_create(FORMAT, os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC), "wb") as copy:
+        with open(memory_file(FORMAT), "wb") as copy:
             copy.write(header.raw)
             copy.writelines(_verified_data(descriptor, size, header))
             copy.flush()
-            fcntl.fcntl(copy, fcntl.F_ADD_SEALS, _SEALS)
+            forbid_changes(copy.fileno())
             return os.dup(copy.fileno())
 
 
 def map_sealed(descriptor: int) -> Contents:
     """Map the copy that `seal` made. All the processes that map it share its pages."""
-    try:
-        seals = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
-    except OSError:
-        seals = 0
-    expect(seals & _SEALS == _SEALS, "it is not a sealed copy")
+    expect(is_sealed(descriptor), "it is not a sealed copy")
     size = os.fstat(descriptor).st_size
     header = _read_header(descriptor, size)
     # Nothing writes to it. But torch takes only arrays that could be written, and copies others.

@@ -8,7 +8,6 @@ succeeds too does it become the version that all workers, and later ones, must h
 import contextlib
 import mmap
 import multiprocessing
-import os
 import signal
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -17,6 +16,7 @@ from socket import socket
 from time import monotonic
 from typing import IO, Any
 
+from fusion_backend._util.memory_files import memory_file
 from fusion_backend.errors import FusionError, suggest
 from fusion_backend.runtime.cpus import take_share
 from fusion_backend.serving import channel
@@ -140,7 +140,7 @@ class Supervisor:
         return [*self._children.values(), *self._scouts.values()]
 
     def _add_table(self, name: str) -> None:
-        self._tables[name] = table = open(os.memfd_create("counters"), "r+b")  # noqa: SIM115
+        self._tables[name] = table = open(memory_file("counters"), "r+b")  # noqa: SIM115
         table.truncate(ROW_BYTES * (len(self._ports.http) + 1))  # the last row is ours
         for child in self._children.values():
             child.tell("count", name, file=table)
