@@ -280,3 +280,12 @@ def test_random_draws_and_changes_happen_once():
         torch.manual_seed(1)
         results.append((run(x), x, torch.rand(1)))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("pixel", "passes"), [(5, True), (6, False)])
+def test_only_an_infinity_of_next_to_no_weight_may_be_resized_to_nan(pixel, passes):
+    x = torch.full((1, 1, 1), -math.inf)
+    reference = Reference(lambda: [torch.nn.functional.interpolate(x, 11, mode="linear")])
+    answer = reference.values[0].clone()
+    answer[..., pixel] = math.nan
+    assert (reference.difference([answer]) is None) == passes

@@ -20,6 +20,7 @@ UNROUNDED_TRIAL = 5
 _NAN_TRIAL, _LIMIT_TRIAL = 6, 7
 _FLUSHING_TRIAL = 8
 _PRODUCTS = ("mm", "bmm", "addmm", "convolution")
+_BLENDS = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 _IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
 
 
@@ -30,12 +31,28 @@ def alternative_result(trial: int, name: str, func: Any, args: Any, kwargs: Any)
         is_huge = args[0].isinf() | (args[0] > torch.finfo(args[0].dtype).max / 2)
         limit = math.nan if trial == _NAN_TRIAL else args[0].relu()
         return torch.where(is_huge, limit, func(*args, **kwargs))
+    if name in _BLENDS and trial == _NAN_TRIAL and not args[2]:
+        return _without_fused_weights(func(*args, **kwargs), args[0].shape, args[3:])
     if name in _PRODUCTS and trial == _FLUSHING_TRIAL and args[0].is_floating_point():
         # Fused attention, torch's too, and bfloat16 instructions take a subnormal for 0.
         tiny = torch.finfo(torch.float32).tiny
         args = tree_map_only(Tensor, lambda x: x.masked_fill(x.abs() < tiny, 0), args)
         return func(*args, **kwargs)
     return None
+
+
+def _without_fused_weights(resized: Tensor, shape: Any, scales: Any) -> Tensor:
+    """Where a result lies on a pixel, the next one's weight is 0, or by FMA about 1e-8.
+
+    The first makes NaN of an infinity there, and the second keeps it.
+    """
+    for axis in range(2, len(shape)):
+        count, scale = resized.shape[axis], (*scales, None, None, None)[axis - 2]
+        places = (torch.arange(count).double() + 0.5) / (scale or count / shape[axis]) - 0.5
+        is_on_a_pixel = (places - places.round()).abs() < 1e-9
+        along_axis = is_on_a_pixel.view(count, *[1] * (len(shape) - axis - 1))
+        resized = resized.masked_fill(resized.isinf() & along_axis, math.nan)
+    return resized
 
 
 class AlternativeAttention(TorchFunctionMode):
