@@ -46,6 +46,8 @@ Index Arenas::bytes() const {
 }
 
 void Arenas::fit(Buffer& arena, Index bytes) {
+  calm_calls_ = largest_ <= kAlwaysKept ? calm_calls_ + 1 : 0;
+  if (calm_calls_ == kMostPatience) patience_ = kLeastPatience;
   if (largest_ <= kAlwaysKept || bytes > largest_ / kTooLarge) {
     small_calls_ = 0;
   } else if (++small_calls_ == patience_) {

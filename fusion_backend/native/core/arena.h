@@ -24,10 +24,12 @@ class Arenas : public Pool<Buffer> {
   void fit(Buffer& arena, Index bytes);
 
  private:
-  static constexpr Index kAlwaysKept = 32 << 20, kTooLarge = 4, kMostPatience = 4096;
-  Index largest_ = 0, small_calls_ = 0;
-  // The small calls in a row that free the large arenas. It doubles whenever that was a mistake.
-  Index patience_ = 2;
+  static constexpr Index kAlwaysKept = 32 << 20, kTooLarge = 4;
+  static constexpr Index kLeastPatience = 2, kMostPatience = 4096;
+  Index largest_ = 0, small_calls_ = 0, calm_calls_ = 0;
+  // The small calls in a row that free the large arenas. It doubles each time, in case that was
+  // a mistake, and starts over once no large arena has been needed for long.
+  Index patience_ = kLeastPatience;
 };
 
 }  // namespace fusion

@@ -16,7 +16,6 @@
 #include <cstdlib>
 #include <deque>
 #include <memory>
-#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -123,8 +122,8 @@ class Team {
         worker.thread = std::thread(&Team::work, this, std::ref(worker.state), workers_.size());
         allow_pinned_cpus(worker.thread.native_handle());
       }
-    } catch (const std::system_error&) {
-      workers_.pop_back();
+    } catch (const std::exception&) {
+      if (!workers_.empty() && !workers_.back().thread.joinable()) workers_.pop_back();
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }

@@ -48,13 +48,15 @@ def prepare(
     zeros at their padded positions.
     """
     graph = open_fused_nodes(graph, safe=safe) if native else opened(graph, lambda node: None)
+    verified = None
     for rewrite in _rewrites(graph, context, native, safe, emulate, may_zero):
         with noting_reads() as reads:
             graph = rewrite(graph)
         if context:
             context.inspected += reads
-        if VERIFY:
+        if VERIFY and (outline := _outline(graph)) != verified:
             verify(graph)
+            verified = outline
     if context:
         context.graphs.append(graph)
     return graph
@@ -103,6 +105,14 @@ def _rewrites(
         yield partial(skip_padding, context=context, may_zero=may_zero)
     if context and context.options.skips("masked_blocks"):
         yield partial(use_bands, context=context)
+
+
+def _outline(graph: Graph) -> list[object]:
+    """All that `verify` reads. Most rewrites find nothing to do in most graphs."""
+    return [
+        (x.op, x.attrs, x._fusion, x._group is None, [(y.dtype, y.shape) for y in (x, *x.inputs)])
+        for x in graph.nodes
+    ]
 
 
 def verify(graph: Graph) -> None:
