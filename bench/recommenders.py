@@ -87,8 +87,8 @@ def build(architecture: str) -> nn.Module:
     def sparse(names: Sequence[str], rows: int = TABLE_ROWS, width: int = WIDTH) -> list[Any]:
         return [SparseFeature(name, rows, width) for name in names]
 
-    def sequence(name: str, pooling: str = "concat") -> list[Any]:
-        return [SequenceFeature(name, TABLE_ROWS, WIDTH, pooling, shared_with=_TARGET)]
+    def sequence(name: str, pooling: str = "concat", padding: int | None = None) -> list[Any]:
+        return [SequenceFeature(name, TABLE_ROWS, WIDTH, pooling, _TARGET, padding)]
 
     def layers(*widths: int) -> dict[str, Any]:
         return {"dims": list(widths or (256, 128))}
@@ -154,7 +154,13 @@ def build(architecture: str) -> nn.Module:
             matching.YoutubeSBC(user, item, [], layers(), layers(), 4)
         ),
         "DIEN": lambda: _Adapted(
-            ranking.DIEN(others, history, sequence("others_history"), target, layers()),
+            ranking.DIEN(
+                others,
+                sequence("history", padding=0),
+                sequence("others_history", padding=0),
+                target,
+                layers(),
+            ),
             lambda model, x: model(x)[0],
         ),
         "HSTU": lambda: _Adapted(
