@@ -56,7 +56,7 @@ REASONS = {
     "it indexes by a mask": r"torch\.(bool|uint8)",
     "it indexes the flattened tensor": "take_along_dim",
     "it reduces no axis": r"aten\.(any|all)",
-    "it takes its statistics from the batch": "batch_norm",
+    "it takes its statistics from the batch|no axis of channels": "batch_norm",
     "it takes a diagonal": "einsum",
     "its integer divisor may be 0": "div|remainder|fmod",
     "it has no NaN to replace": "nan_to_num",

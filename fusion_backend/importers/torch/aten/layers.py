@@ -140,6 +140,7 @@ def _affine(weight: Node | None, bias: Node | None) -> tuple[Node | None, Node |
 def _batch_norm(out: Type, x: Node, weight: Any, bias: Any, *statistics: Any) -> Node:
     mean, variance, training, _, eps, *_ = statistics
     require(mean is not None, "it takes its statistics from the batch")
+    require(len(x.shape) > 1, "its input has no axis of channels")  # torch takes an empty one
     if training:
         raise training_error("a batch norm of the model")
     return out.emit("batch_norm", x, mean, variance, *_affine(weight, bias), eps=eps)
