@@ -159,7 +159,7 @@ def test_our_kernel_writes_into_a_concat(prefer):
     assert kernels(fast) == ["fully_connected"] * 2
 
 
-def test_one_packed_copy_serves_both_kernels_at_every_batch(library, monkeypatch):
+def test_one_packed_copy_serves_every_batch(library, monkeypatch):
     if native.isa() == "portable":
         pytest.skip("oneDNN has no panels here")
     packs = []
@@ -168,5 +168,5 @@ def test_one_packed_copy_serves_both_kernels_at_every_batch(library, monkeypatch
         monkeypatch.setattr(owner, function, lambda *args, f=original: packs.append(f) or f(*args))
     others = [torch.randn(rows, 96) for rows in (3, 16, 40, 300, 1000)]
     fast = check(nn.Linear(96, 200), torch.randn(1, 96), others=others)
-    assert steps(fast) == ["inner_product"]
+    assert steps(fast) == ["linear"]
     assert len(packs) == 1
