@@ -198,3 +198,15 @@ def test_verify_catches_a_wrong_split(monkeypatch):
 
     with pytest.raises(fb.FusionError, match=r"FUSION_VERIFY.*shared_values"):
         check(model, nn.Linear(24, 5))
+
+
+def test_a_split_layer_in_16_bits_rounds_where_the_whole_one_does():
+    def model(query, keys, fc):
+        rows = torch.cat([query[:, None].expand_as(keys), keys], -1).flatten(0, 1)
+        return fc(rows).sum(-1)
+
+    inputs = torch.randn(3, 16), torch.randn(3, 5, 16)
+    fast = fb.optimize(randomise(Lambda(model, nn.Linear(32, 5))), inputs, precision="bfloat16")
+    whole = fast.symbol.bind(disable_patterns="shared_values")
+    assert "is split" in str(fast.report())
+    torch.testing.assert_close(fast(*inputs), whole(*inputs), rtol=1e-5, atol=1e-5)
