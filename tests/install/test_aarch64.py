@@ -85,8 +85,11 @@ def python():
 
 
 def test_kernels(python):
-    """Those that start a process are left out: the emulator would not run it."""
-    assert " passed" in python("-m", "pytest", "-q", "tests/native", "-k", "not test_process")
+    """Left out are those that start a process, which the emulator would not run, and the casts of
+    float64: one that overflows int16 is undefined, and this older torch gives another value.
+    """
+    chosen = "not test_process and not (test_casts and float64)"
+    assert " passed" in python("-m", "pytest", "-q", "tests/native", "-k", chosen)
 
 
 def encoder():

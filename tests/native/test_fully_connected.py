@@ -13,7 +13,7 @@ OPEN = (-math.inf, math.inf)
 
 def panels_of(weight, width):
     """The padding is NaN, so that it shows if it reaches a result."""
-    padded = F.pad(weight, (0, 0, 0, -len(weight) % width), value=math.nan)
+    padded = torch.cat([weight, torch.full((-len(weight) % width, weight.shape[1]), math.nan)])
     panels = padded.unflatten(0, (len(padded) // width, width)).mT
     return panels.clone(memory_format=torch.contiguous_format)
 
