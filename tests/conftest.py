@@ -11,6 +11,7 @@ def pytest_collection_finish():
     """Else each full collection of garbage walks the million objects of torch and its like."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

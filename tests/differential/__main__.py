@@ -39,6 +39,7 @@ def main():
     torch.set_num_threads(1)
     memory.GUARD_BYTES, rewrites.VERIFY = memory.ALIGNMENT, True
     gc.freeze()
+    gc.set_threshold(50_000)  # a graph's objects then die before the collector walks them
 
     write = write_real_program if arguments.real_sizes else write_program
     reached, sources, failed = Counter(), set(), []
