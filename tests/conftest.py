@@ -1,10 +1,22 @@
 import gc
 import os
+from collections import Counter
 
 import pytest
 
 # Threads that spin while they wait take minutes from a suite that shares its cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sampled(n)`, all but every nth case are slow."""
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            if seen[item.function] % marker.args[0]:
+                item.add_marker("slow")
+            seen[item.function] += 1
 
 
 def pytest_collection_finish():

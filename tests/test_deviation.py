@@ -149,6 +149,7 @@ ENDS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("end", **each(ENDS))
 def test_an_output_neither_hides_an_error_nor_makes_one_up(end):
     x = torch.randn(256, 32)

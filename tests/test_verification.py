@@ -89,6 +89,7 @@ def test_a_fault_between_nodes_shows_in_the_outputs(monkeypatch):
         fast(x)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("precision", planted.ERRORS)
 def test_an_error_in_one_layer_is_caught(precision):
     found = planted.outcomes(write_program, precision, 12)

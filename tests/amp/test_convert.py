@@ -141,6 +141,7 @@ def attention_case(spelling):
     )
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("low", DTYPES)
 @pytest.mark.parametrize("spelling", ["sdpa", "add", "fill"])
 @pytest.mark.parametrize("excluded", [[], [f"{FC}_0"]])
@@ -153,6 +154,7 @@ def test_an_attention_block_converts_and_its_mask_stays_finite(spelling, exclude
     assert layer.dtype == (F32 if excluded else low)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("spelling", ["add", "fill"])
 @pytest.mark.parametrize(
     "arguments", [{}, {"target_dtype_ops": ["linear", "matmul", "add", "mul", "where"]}]
@@ -169,6 +171,7 @@ def test_a_plain_symbol_converts_and_then_fuses():
     assert symbol.get_backend_symbol("ONEDNN,ONEDNN_AMP").op_counts() == {"amp_cast": 1, FC: 2}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "arguments",
     [

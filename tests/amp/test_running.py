@@ -39,6 +39,7 @@ def rounded_copy(model, dtype):
     return copy.deepcopy(model).to(dtype).float()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("batch", [1, 70])
 @torch.no_grad()
@@ -150,6 +151,7 @@ def test_real_kernels_run_where_the_cpu_has_them(dtype):
     assert sum(f"{name} inner_product" in kernel.detail for kernel in fast.report().kernels) == 2
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_model_that_is_in_half_precision_already(mode, dtype):
     def forward(ids, scale, table, layer, fc):

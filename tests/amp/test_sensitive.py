@@ -60,6 +60,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("parts", **each(FEATURES))
 def test_angles_are_not_rounded(parts):
     model, t = randomise(Lambda(*parts)), 5000 * torch.rand(2, 40, 1)
@@ -98,6 +99,7 @@ AROUND = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("function", "expected"), **each(AROUND))
 def test_the_network_around_an_angle_is_still_rounded(function, expected):
     model, x = randomise(Lambda(function, fc(), fc(), fc(), fc())), torch.randn(64, 32)
@@ -173,6 +175,7 @@ def test_a_layer_in_the_block_is_not_merged_with_its_twin_outside():
     assert error_of(inside, model(x)[1]) < 1e-6 < error_of(outside, model(x)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_block_is_seen_in_a_program_a_saved_model_and_torch_compile(tmp_path):
     model, x = with_guard()

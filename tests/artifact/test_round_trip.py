@@ -232,6 +232,7 @@ def test_argument_that_no_file_can_hold_is_refused_by_name(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_state_and_torch_ops_are_kept(reload):
     def step(x, total, phases):
         total += 1

@@ -12,6 +12,7 @@ def test_spearman_gives_equal_values_the_mean_of_their_ranks():
     assert accuracy.spearman([1, 2, 2, 3], [1, 2, 3, 4]) == pytest.approx(0.9**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (DATA / "adult").is_dir(), reason="the UCI Adult files are absent")
 def test_low_precision_keeps_the_census_models_auc():
     scores = accuracy.scores("adult", DATA)

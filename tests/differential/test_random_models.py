@@ -53,6 +53,7 @@ def test_exported_models_of_free_sizes(program):
     check(program, exported=True)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layers_of_real_sizes(layer):
     for seed in range(2):
@@ -121,6 +122,7 @@ def patterns_in(program):
     return set().union(*map(patterns_of, symbols))
 
 
+@pytest.mark.slow
 def test_the_models_reach_every_pattern():
     """By the long run's own count, over those of its first models that could add to it."""
     reached = Counter()
@@ -133,6 +135,7 @@ def test_the_models_reach_every_pattern():
     assert not unreached(reached)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "skips"),
     [

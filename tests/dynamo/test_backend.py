@@ -55,6 +55,7 @@ def tower(seed=0):
     return randomise(nn.Sequential(*layers), seed)
 
 
+@pytest.mark.slow
 def test_entry_point_needs_no_import(monkeypatch):
     monkeypatch.setenv("FUSION_SUBGRAPH_VERBOSE", "1")
     script = """if True:
@@ -309,6 +310,7 @@ def test_changed_inputs_that_overlap(log):
     assert log.count("shares memory") == 1
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(
     "function", [lambda x: x.contiguous().add_(1), lambda x: x.t().contiguous().add_(1)]
@@ -318,6 +320,7 @@ def test_change_that_depends_on_the_inputs_strides(function, mode):
         assert_like_eager(fused(function), function, torch.randn(3, 4).t())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("make", "reason"),
     [

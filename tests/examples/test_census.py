@@ -98,6 +98,7 @@ def test_the_script_trains_fuses_and_reports(tmp_path, capsys):
     assert report["ops"][-1] == "0"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not ADULT.is_dir(), reason="the UCI Adult files are not beside the checkout")
 def test_the_fused_model_is_as_good_as_eager_on_the_test_rows():
     model, rows, labels = census.train_on(ADULT)

@@ -93,6 +93,7 @@ def rows_are_apart(case):
     return torch.allclose(case(x), torch.cat([case(row[None]) for row in x]), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", APART)
 def test_rows_that_are_apart_are_proved_so(name):
     assert rows_are_apart(APART[name])
@@ -137,6 +138,7 @@ def torchs_encoder():
     return nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), torch.randn(3, 5, 8)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "build",
     [

@@ -205,6 +205,7 @@ def test_hooks_and_parametrisations_are_part_of_the_model():
     assert "norm" not in optimized(model.eval(), *rows(2, 3)).symbol.op_counts()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "function",
     [

@@ -95,6 +95,7 @@ def change_part_of_the_input(x, fc):
     return x
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "function",
     [

@@ -114,6 +114,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_odd_function(name):
     torch.manual_seed(0)
@@ -142,6 +143,7 @@ READ_MEMORY = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", READ_MEMORY)
 def test_operator_finds_memory_as_the_model_arranged_it(name):
     function, table = READ_MEMORY[name], torch.arange(-4.0, 20).view(6, 4)
@@ -197,6 +199,7 @@ def test_assertion_on_values_is_kept():
         fast(-torch.ones(2, 4))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layer_takes_any_batch_and_length(layer):
     model = layer(4, 3, num_layers=2, batch_first=True, bidirectional=True).eval()

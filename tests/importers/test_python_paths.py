@@ -123,6 +123,7 @@ def unless_traced(read):
     return lambda x: x / 255 if not torch.compiler.is_compiling() and read(x) else x + 0
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("hide", [inside_try, unless_traced])
 @pytest.mark.parametrize(
     "read",

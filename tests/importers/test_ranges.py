@@ -14,6 +14,7 @@ from tests.helpers import Lambda
 SQUARE = torch.randn(8, 8)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("example", [6, 8, 16])
 @pytest.mark.parametrize(
     "function",
@@ -49,6 +50,7 @@ def test_ceil_mode_leaves_the_image_free(pool):
     assert not optimized(pool.eval(), *images).report().torch_ops
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mode", ["bicubic", "bilinear"])
 @pytest.mark.parametrize("factor", [1.1, (1.05, 2.0)])
 def test_resizing_where_a_side_keeps_its_size(mode, factor):

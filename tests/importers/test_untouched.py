@@ -56,6 +56,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_model_that_changes_itself(change):
     model, x = Changing(change), torch.randn(2, 4)
@@ -88,6 +89,7 @@ def segformer():
     return transformers.SegformerForSemanticSegmentation(config), call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [bert, segformer])
 def test_model_that_installs_hooks_in_its_first_call(make):
     model, call = make()

@@ -26,6 +26,7 @@ def test_mobilenet():
 
 
 # Its TensorFlow padding calls int() on the image's size, which fixes that.
+@pytest.mark.slow
 @pytest.mark.parametrize(("tf_padding", "side"), [(False, None), (True, 64)])
 def test_mobilenet_of_transformers(tf_padding, side):
     config = hf.MobileNetV2Config(depth_multiplier=0.25, tf_padding=tf_padding)
@@ -98,6 +99,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_family(name):
     build, inputs, expect = OTHERS[name]

@@ -24,6 +24,7 @@ RECHUB = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", RECHUB)
 def test_rechub(name):
     sizes = SIZES[1:] if name == "DCNv2" else SIZES  # which itself fails on a batch of 1

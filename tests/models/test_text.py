@@ -47,6 +47,7 @@ def test_gpt2():
     check_model(hf.GPT2LMHeadModel(config), text, {**NOTHING_LEFT, ATTENTION: 1, FC: 5, "tanh": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_transformer_encoder(norm_first):
     def inputs(batch, length):
@@ -98,6 +99,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_family(name):
     build, expect = OTHERS[name]

@@ -73,6 +73,7 @@ print(started.wait())
     assert output_of(script) == "True"
 
 
+@pytest.mark.slow
 def test_torch_without_the_exchange_api_shares_one_openmp():
     script = """
 import torch

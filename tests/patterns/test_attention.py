@@ -51,6 +51,7 @@ SDPA = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("options", **each(SDPA))
 def test_scaled_dot_product_attention(options):
     def model(q, k, v, keep, bias):
@@ -75,6 +76,7 @@ SCALES = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("scores", "scale"), **each(SCALES))
 def test_scale_is_the_graphs_own(scores, scale):
     fast = check_attention(lambda q, k, v, *_: scores(q, k).softmax(-1) @ v)
@@ -100,6 +102,7 @@ MASKS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("masked", **each(MASKS))
 def test_mask(masked):
     check_attention(lambda q, k, v, *masks: masked(q @ k.mT / 2, *masks).softmax(-1) @ v)
@@ -112,6 +115,7 @@ CAPS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("safe", [False, True])
 @pytest.mark.parametrize("capped", **each(CAPS))
 def test_capped_scores(capped, safe):
@@ -154,6 +158,7 @@ def more_values_than_scores(q, k, v, keep, bias):
     return (q[-1, 0] @ k[-1, 0].mT).softmax(-1) @ v
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "model",
     [
@@ -170,6 +175,7 @@ def test_spelling(model):
     check_attention(model)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 3, 2)], ids=str)
 def test_keys_are_read_by_their_axes_where_all_sizes_are_equal(axes):
     model = Lambda(lambda q, k, v: (q @ k.permute(axes)).softmax(-1) @ v)
@@ -226,6 +232,7 @@ def test_weights_that_are_returned_are_declined():
     assert "is an output" in reason_for(fast, "matmul", "attention")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize("is_cross", [False, True])
 def test_multihead_attention(is_cross, need_weights):

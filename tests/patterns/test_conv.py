@@ -29,6 +29,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("rank", "conv"), **each(LAYERS))
 def test_batch_norm_and_activation_fold_into(rank, conv):
     norm = getattr(nn, f"BatchNorm{rank}d")(8)

@@ -41,6 +41,7 @@ POST_OPS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("post_op", **each(POST_OPS))
 def test_post_op(post_op):
     fast = check(lambda x, fc: post_op(fc(x)), nn.Linear(8, 19), inputs=rows([8]), expect={FC: 1})

@@ -107,6 +107,7 @@ WIDE = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("width", [1, 6])
 @pytest.mark.parametrize("spelling", WIDE)
 def test_the_wide_side(spelling, width):
@@ -267,6 +268,7 @@ def random_program(seed):
     return forward
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(25))
 def test_random_arrangements_of_lookups(seed):
     model = Lambda(random_program(seed), *tables(1, 1, 3, 3))

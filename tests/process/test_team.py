@@ -80,6 +80,7 @@ def test_openmp_is_given_up_while_its_threads_share_a_core():
     assert cache.team() > 1  # it has no plan that needs OpenMP
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "setting", ["OMP_PROC_BIND=true", "OMP_PLACES=threads", "GOMP_CPU_AFFINITY={cores}"]
 )

@@ -99,6 +99,7 @@ def openmp():
     return ctypes.CDLL("libgomp.so.1")  # the one that is loaded already
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "setting", ["OMP_THREAD_LIMIT=1", "OMP_MAX_ACTIVE_LEVELS=0", "OMP_DYNAMIC=true"]
 )

@@ -80,6 +80,7 @@ def test_a_constant_calibration_batch(mode):
         assert error_of(actual.double(), layer(x).double()) < 0.01
 
 
+@pytest.mark.slow
 def test_layers_that_bytes_cannot_hold_keep_float32():
     deep, broken = nn.Linear(70_000, 1), nn.Linear(4, 4)
     broken.weight.data[1, 1] = torch.inf

@@ -123,6 +123,7 @@ def captured(parts, gain):
     return fb.capture(model, x, dynamic_shapes={}).get_backend_symbol(), calibration, x, model(x)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("parts", **each(IMAGES | ROWS))
 @pytest.mark.parametrize("gain", [20, pytest.param(0.001, marks=pytest.mark.slow)])
 def test_a_quiet_branch_keeps_its_precision(parts, gain):

@@ -195,6 +195,7 @@ DEPTHWISE = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 @pytest.mark.parametrize(("conv", "shape"), **each(DEPTHWISE))
 def test_depthwise_convolution(conv, shape, dtype):
@@ -264,6 +265,7 @@ def test_post_ops_that_the_kernel_lacks_follow_it():
     assert ("elementwise", "mul sin quantize") in steps_of(case.check())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["naive", "none"])
 @needs_onednn
 def test_attention_projections_are_merged_and_the_mask_is_untouched(mode):

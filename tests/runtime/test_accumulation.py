@@ -108,6 +108,7 @@ HARD_CASES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", HARD_CASES)
 def test_right_only_when_on(case):
     function, inputs, fused_op = HARD_CASES[case]
@@ -123,6 +124,7 @@ def test_right_only_when_on(case):
         assert error(bind_safely(symbol, backend)(*inputs), exact) <= (2 if "log" in case else 1.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["ONEDNN", "NONE"])
 def test_decomposed_ops_agree_with_eager(backend):
     def model(q, k, keep, bias, weight):

@@ -61,6 +61,7 @@ BANDS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mask", **each(BANDS))
 def test_band_is_not_built(mask):
     fast = check(sdpa(mask))
@@ -79,6 +80,7 @@ NO_BANDS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mask", **each(NO_BANDS))
 def test_other_mask_is_built(mask):
     assert "band mask" not in attention_of(check(sdpa(mask)))
@@ -147,6 +149,7 @@ def test_packed_tokens_are_lowered(is_causal):
     assert program.kernels()[-1].detail == "packed tokens" + "; band mask" * is_causal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_masks_as_transformers_builds_them(is_padded):
     transformers = pytest.importorskip("transformers")

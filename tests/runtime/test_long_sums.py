@@ -81,6 +81,7 @@ def errors(model, *inputs):
     return [(run(*inputs) - exact).norm() / exact.norm() for run in (fast, model)]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("kind", SUMS | PRODUCTS)
 def test_as_exact_as_eager(kind, data):

@@ -41,6 +41,7 @@ def joined(left, right):
     return apply("concat", left, right, shape=(2, left.shape[1] + right.shape[1]), axis=1)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("mode", "safe"), [("sum", False), ("sum", True), ("mean", False)])
 def test_a_long_sum_of_lookups(mode, safe):
     ids, rows = bags(mode)

@@ -130,6 +130,7 @@ def notes(fast):
     return "\n".join(fast.report().notes)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("attention", "reader"),
     [
@@ -162,6 +163,7 @@ def test_a_query_that_sees_no_key_still_averages_over_all():
     assert tokens_computed(fast) == 7
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
@@ -272,6 +274,7 @@ def test_only_the_first_token_goes_through_the_last_layer():
     assert rows_of_layers(whole) == ["d0*d1"] * 4
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("reader", ["first", "end", "last"])
 def test_a_picked_query_keeps_its_causal_mask(reader):
     def causal(q, k, v, mask):
@@ -281,6 +284,7 @@ def test_a_picked_query_keeps_its_causal_mask(reader):
     assert rows_of_layers(fast)[-1] == "d0"
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "read",
     [

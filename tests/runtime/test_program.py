@@ -101,6 +101,7 @@ def test_four_threads_from_the_first_call_on_and_outputs_that_are_kept(monkeypat
     assert len({y.data_ptr() for outputs in results for y in outputs}) == 4 * len(inputs)
 
 
+@pytest.mark.slow
 def test_the_child_of_a_fork_runs_old_shapes_and_new():
     script = """
         import os, sys, torch, fusion_backend as fb

@@ -73,6 +73,7 @@ def check(function, count):
     return fast
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", SCORES)
 def test_scores_are_never_stored(name):
     fast = check(lambda s, seen: SCORES[name](s, seen).topk(K), 1)

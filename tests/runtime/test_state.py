@@ -83,6 +83,7 @@ def assert_same_state(fast, model):
         np.testing.assert_allclose(array.astype("f"), getattr(model, name).float(), 1e-5, 1e-6)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("function", "count"),
     [

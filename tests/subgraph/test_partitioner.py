@@ -164,6 +164,7 @@ def random_graph(generator, size):
     return number_nodes(Graph([x], [values[-1], *generator.choices(values, k=5)]))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_selectors_on_random_graphs_keep_the_values(seed):
     fused_any = 0

@@ -129,6 +129,8 @@ INTEGERS = Group(
         "shifts by name": lambda i, j, m: (
             i.bitwise_left_shift(61),
             torch.bitwise_right_shift(99, j),
+            torch.bitwise_left_shift(3, j),
+            i.bitwise_right_shift(2),
         ),
         "prod": lambda i, j, m: (i.prod(1), m.prod(), (j / 4).prod(0, keepdim=True)),
         "topk orders equals as eager does": lambda i, j, m: (

@@ -19,6 +19,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_at_any_batch_and_length(name):
     layer = randomise(LAYERS[name]())

@@ -29,6 +29,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_each_kind_at_other_sizes_and_with_a_nan(kind):
@@ -90,6 +91,7 @@ def test_a_residual_block_stays_channels_last(prefer, kernel):
     assert ("winograd" in kernels(fast)) == (kernel == "winograd")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kernel", ["direct", "winograd"])
 @pytest.mark.parametrize("shape", [(1, 16, 1, 1), (2, 16, 1, 1), (2, 1, 5, 6), (2, 16, 5, 6)])
 def test_operands_of_every_broadcast(prefer, kernel, shape):

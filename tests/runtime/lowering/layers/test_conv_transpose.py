@@ -28,6 +28,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", LAYERS)
 def test_real_layers_at_other_sizes_and_with_a_nan(kind):
     make, image = LAYERS[kind]
@@ -39,6 +40,7 @@ def test_real_layers_at_other_sizes_and_with_a_nan(kind):
     assert "interleave" in steps(fast)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("kind", ["FCN", "DCGAN", "vocoder, depthwise", "3-D decoder"])
 def test_sixteen_bits(kind, precision):

@@ -104,6 +104,7 @@ def test_the_probe_tells_a_post_op_that_loses_nan(library):
         assert not agrees_with_ours(library, Eltwise("relu"), "relu")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (7,), (4, 3, 7), (4, 3, 1), (3, 7), (2, 4, 3, 7)])
 def test_operands_of_every_broadcast(name, shape):
     def model(x, z, *fcs):

@@ -6,6 +6,7 @@ from tests.helpers import Lambda
 from tests.runtime.lowering.layers.support import check, kernels, steps
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kernel", ["own", "onednn"])
 @pytest.mark.parametrize(
     ("left", "right"),
@@ -22,6 +23,7 @@ def test_small_products_take_their_scale_and_copy_nothing():
     assert steps(fast) == ["matmul + mul"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("leading", [(), (3,), (2, 3), (2, 2, 3)])
 def test_attention_of_any_rank(leading):
     inputs = [torch.randn(*leading, *sizes) for sizes in [(5, 8), (7, 8), (7, 4)]]

@@ -26,6 +26,7 @@ def assert_same_zeros_and_non_numbers(actual, expected):
     assert torch.equal(actual[expected == 0].signbit(), expected[expected == 0].signbit())
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kernels", ["oneDNN's", "ours"])
 @pytest.mark.parametrize("kind", LAYERS)
