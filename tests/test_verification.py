@@ -290,3 +290,11 @@ def test_only_an_infinity_of_next_to_no_weight_may_be_resized_to_nan(pixel, pass
     answer = reference.values[0].clone()
     answer[..., pixel] = math.nan
     assert (reference.difference([answer]) is None) == passes
+
+
+def test_a_written_out_gelu_of_infinity_passes_in_16_bits(monkeypatch):
+    model = Lambda(lambda x, fc: (y := fc(x)) * 0.5 * (1 + (y / 2**0.5).erf()), nn.Linear(32, 32))
+    symbol = fb.optimize(model, x := torch.randn(4, 32), precision="bfloat16").symbol
+    monkeypatch.setenv("FUSION_VERIFY", "1")
+    x[0, 0] = math.inf
+    assert torch.equal(symbol.bind()(x).isposinf(), model(x).isposinf())

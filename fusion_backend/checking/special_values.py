@@ -90,4 +90,6 @@ class Unrounded(TorchFunctionMode):
         kwargs = kwargs or {}
         if not _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
             args, kwargs = tree_map(widened, (args, kwargs))
+        if func is torch.nn.functional.gelu:  # on AVX-512, torch makes NaN of +inf
+            return torch.where(args[0].isposinf(), args[0], func(*args, **kwargs))
         return func(*args, **kwargs)

@@ -47,9 +47,9 @@ class _Widening:
         runs_as_it_is = "." in node.op or node.op == "getitem" or node.subgraph
         if runs_as_it_is or node.dtype == dtypes.TUPLE:
             return node.replace(inputs=tuple(self._as(x, x.dtype, node) for x in node.inputs))
-        source = node.inputs[0] if node.op == "reshape" else None
+        source = node.inputs[0] if node.op in ("reshape", "permute") else None
         if source and source in self._unrounded and source._group == node._group:
-            # A layer that was split by its shared values gives its result through a reshape.
+            # A layer that was rearranged for its shared values gives its result through a view.
             self._unrounded[node] = node.replace(inputs=(self._unrounded[source],), dtype=_FULL)
         if node.op in _ANY_DTYPE and all(
             x.dtype == y.dtype for x, y in zip(stored, node.inputs, strict=True)
