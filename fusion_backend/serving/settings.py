@@ -23,7 +23,7 @@ class Settings:
     max_body_mb: int = 64
     assume_independent_rows: tuple[str, ...] = ()  # names of models
     token: str | None = field(default=None, repr=False)
-    max_batch_tokens: int = 512  # of texts, in one call
+    max_batch_tokens: int = 384  # of texts, in one call
     max_connections: int = 4096  # on each port of each worker
     load_timeout: float = 600.0  # seconds in which a file must load and warm up
 
