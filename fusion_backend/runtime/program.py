@@ -129,13 +129,13 @@ class Program:
         try:
             return as_numbers(self._run(tensors, sizes, as_torch, timings), self._graph.outputs)
         except TooLarge as call:
-            run = functools.partial(self.run, as_torch=as_torch, timings=timings)
             pieces = call.pieces
         except NotFiniteError:
             pieces = 0
         for name in sizes.keys() - given:
             del sizes[name]
         if pieces:
+            run = functools.partial(self.run, as_torch=as_torch, timings=timings)
             return self._batches.run(run, tensors, sizes, pieces)
         if timings:
             timings.clear()

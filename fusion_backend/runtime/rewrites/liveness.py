@@ -117,14 +117,14 @@ def need_of_keys(attention: Node, graph: Graph, *, is_packed: bool) -> Need | No
             return None
         shown, middle = visible()
         if not (causal or middle or (is_packed and shown.shape[2] != 1)):
-            found = any_along(apply("not", any_along(shown, 3)), 1)
-            return found if is_packed else reshape(any_along(found, 1), (shown.shape[0], 1))
-        if queries != keys:
+            sees = any_along(shown, 3)
+        elif queries == keys:  # it is enough that a query sees itself
+            square = expand(shown, (*shown.shape[:2], keys, keys))
+            own = apply("index", square, numbers(keys), numbers(keys), axes=(2, 3), wrap=False)
+            sees = apply("and", own, middle) if middle else own
+        else:
             return constant([[True]], "bool")
-        # It is enough that a query sees itself.
-        square = expand(shown, (*shown.shape[:2], keys, keys))
-        own = apply("index", square, numbers(keys), numbers(keys), axes=(2, 3), wrap=False)
-        found = any_along(apply("not", apply("and", own, middle) if middle else own), 1)
+        found = any_along(apply("not", sees), 1)
         return found if is_packed else reshape(any_along(found, 1), (shown.shape[0], 1))
 
     key = (*masks, fill, causal, is_packed)
