@@ -1,5 +1,6 @@
 """A real server, while its files change and its processes come and go."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import signal
 import ssl
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -79,8 +81,11 @@ def test_files_change_and_a_worker_dies(path, census_files, answers):
         assert {version(server, answers) for _ in range(20)} == {1}
         assert version(server, answers, name="new") == 0
         assert server.metric("requests_total", model="m", code="200").value == len(seen) + 20
-        for process in (psutil.Process(server.process.pid), *server.workers):
-            assert len(sealed_copies(process)) == 2
+        # The first successor to be ready has answered for both, and the other may still be loading.
+        supervisor = psutil.Process(server.process.pid)
+        wait_until(
+            lambda: [len(sealed_copies(x)) for x in (supervisor, *server.workers)] == [2] * 3
+        )
 
 
 @pytest.mark.slow
@@ -105,8 +110,9 @@ def sealed_copies(process):
     folder = f"/proc/{process.pid}"
     with open(f"{folder}/maps") as maps:
         held = {(int(line.split()[4]), line) for line in maps}
-    links = [entry.path for entry in os.scandir(f"{folder}/fd")]
-    held |= {(os.stat(link).st_ino, os.readlink(link)) for link in links if os.path.exists(link)}
+    for link in Path(folder, "fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # it has been closed meanwhile
+            held.add((link.stat().st_ino, os.readlink(link)))
     return {inode for inode, name in held if "memfd:" in name and "counters" not in name}
 
 
