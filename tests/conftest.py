@@ -49,6 +49,16 @@ def same_start(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def same_rules(monkeypatch):
+    """On any processor the rules choose the kernels, and not a measurement."""
+    from fusion_backend.runtime import processor
+
+    monkeypatch.setattr(
+        processor, "features", lambda found=processor.features: found() | {"measured"}
+    )
+
+
+@pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
     """What a test registers is gone after it."""
     from fusion_backend.subgraph import registry

@@ -28,14 +28,21 @@ def is_depthwise(layer: Node) -> bool:
     return bool(groups > 1 and layer.input("weight").shape[:2] == (groups, 1))
 
 
+def is_grouped(layer: Node) -> bool:
+    """Each output of a panel then reads the inputs of all the panel's groups, most with a 0."""
+    return layer.attrs.get("groups", 1) > 1 and not is_depthwise(layer)
+
+
 def why_no_kernel(layer: Node) -> str | None:
     """For a `linear` or a `conv` whose weight has fixed sizes."""
-    attrs, (outputs, *run) = layer.attrs, layer.input("weight").shape
-    if attrs.get("groups", 1) != 1 and not is_depthwise(layer):
-        return "a grouped convolution has no int8 kernel, unless each group is one channel"
+    outputs, *run = layer.input("weight").shape
     inputs, *taps = map(int, run)  # type: ignore[arg-type]
     if not outputs or not inputs * math.prod(taps):
         return "its weight is empty"
+    if is_grouped(layer):
+        if inputs % DEPTH_UNIT and DEPTH_UNIT % inputs:  # or a group would start amid an eight
+            return f"each group needs 1, 2, 4 or a multiple of 8 inputs for int8, not {inputs}"
+        inputs *= layer.attrs["groups"]
     if (inputs + -inputs % DEPTH_UNIT) * math.prod(taps) > MAX_DEPTH:
         return f"a sum of over {MAX_DEPTH:,} products could overflow 32 bits"
     return None
@@ -43,7 +50,7 @@ def why_no_kernel(layer: Node) -> str | None:
 
 def joins_last_taps(layer: Node) -> bool:
     """Whether the taps along a convolution's last axis meet one run of a channels-last image."""
-    return layer.op.endswith("conv") and layer.attrs["dilation"][-1] == 1
+    return layer.op.endswith("conv") and layer.attrs["dilation"][-1] == 1 and not is_grouped(layer)
 
 
 def as_rows(weight: Array, joins_last_taps: bool) -> Array:

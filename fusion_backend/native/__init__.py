@@ -48,6 +48,18 @@ class Int8Layer(NamedTuple):
     out_factors: Any = None  # what turns the result into steps of `out`
     out_zero_point: int = 0
     is_depthwise: bool = False
+    groups: tuple[int, int] = (0, 0)  # the inputs and the outputs of each, if there are any
+
+
+class Pairing(NamedTuple):
+    """What lets `fully_connected` take the paired product, where that is safe.
+
+    For the weights w of each column and span, `summaries` has the sum of (-1)^k w[3k] w[3k + 1],
+    their root mean square, and the lower quartile of their magnitudes.
+    """
+
+    summaries: Any  # [N, spans, 3], see `paired_spans`
+    typical_weight: float
 
 
 class ItemScores(NamedTuple):

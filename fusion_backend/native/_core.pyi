@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from fusion_backend.native import Int8Layer
+from fusion_backend.native import Int8Layer, Pairing
 
 # slot, offset, dtype name, shape, strides; the offset and the strides count elements.
 Operand: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...]]
@@ -32,7 +32,7 @@ def isa() -> str:
     """The form of our kernels in use: "avx512", "avx2" or "portable"."""
 
 def cpu_features() -> list[str]:
-    """Of "avx2", "avx512" and "vnni", those that the form in use may use."""
+    """Of "avx2", "avx512", "vnni" and "avx512_bf16", those that the form in use may use."""
 
 def available_isas() -> list[str]: ...
 def set_isa(name: str) -> None:
@@ -325,12 +325,19 @@ def fully_connected(
     out: Operand,
     threads: int,
     activation: Instruction | None = None,
+    pairing: Pairing | None = None,
 ) -> Step:
     """out [M, N] = activation(clamp(source [M, K] @ weights + bias [N] + addend, low, high)).
 
     `panels` [ceil(N / W), K, W] holds W columns of the weights at a time, where W is a multiple of
     `vector_lanes`. The last axis of all but `source` is dense. `addend` may be `out`.
+
+    With "avx512_bf16", `source` may be bfloat16, in dense rows of whole pairs. The panels then are
+    [ceil(N / W), K / 2, W], with a pair in each float, and `addend` and `out` may be bfloat16 too.
     """
+
+def paired_spans() -> tuple[int, int]:
+    """(L, U): a paired product takes a multiple of U inputs, in spans of up to L."""
 
 def int8_panel_widths() -> tuple[int, int]:
     """(P, S): a panel has P columns of the weights, as [P / S, K / 4, S, 4]."""
@@ -346,6 +353,9 @@ def int8_layer(
 
     In a depthwise layer, column j reads byte j of each run, and runs are as long as the padded
     columns. A panel is then [runs, P] weights of any int8 value, each as an int16 and a zero.
+
+    With groups, a panel reads a part of each run, from the first input of its first column's group.
+    The depth of the panels says how long that part is.
 
     A source of int32 [M, N] is the products themselves, and gets the epilogue alone. The panels
     then have no depth, and the source's factors are a scale for each row.

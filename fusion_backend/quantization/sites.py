@@ -11,6 +11,8 @@ from fusion_backend.graph.graph import parts_of
 
 _WEIGHTED = ("linear", "conv", "conv_transpose")
 _FEWEST_DEPTHWISE_CHANNELS = 64  # the int8 kernel takes as long for fewer
+# Each output is multiplied by the inputs of all the groups that share its panel of 64.
+_MOST_SMALL_GROUPS, _FEWEST_GROUP_OUTPUTS = 16, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class Site:
     @property
     def channels(self) -> Size:
         """The source's, as the weight has them: its own may be a formula of free sizes."""
-        return self.weight.shape[0 if int8.is_depthwise(self.layer) else 1]
+        return self.weight.shape[1] * int(self.layer.attrs.get("groups", 1))
 
     @property
     def weight(self) -> Node:
@@ -55,6 +57,9 @@ def site_of(node: Node, *, is_dynamic: bool) -> Site:
         raise Decline(reason)
     is_narrow = int8.is_depthwise(layer) and layer.attrs["groups"] < _FEWEST_DEPTHWISE_CHANNELS
     require(not is_narrow, "a depthwise convolution of so few channels is faster in float32")
+    if int8.is_grouped(layer) and (groups := layer.attrs["groups"]) > _MOST_SMALL_GROUPS:
+        are_small = len(weights[0].value) // groups < _FEWEST_GROUP_OUTPUTS
+        require(not are_small, "a convolution of so many small groups is faster in float32")
     require(layer.op == "linear" or not is_dynamic, "a convolution needs calibrated scales")
     require(not source.is_constant, "its input is a constant")
     require(all(np.isfinite(x.value).all() for x in weights), "its weights hold NaN or inf")

@@ -66,16 +66,19 @@ class _LayerWeight:
     """A layer's weight. Noise is counted against the variance of the layer's results."""
 
     def __init__(self, weight: Array, variance: Array) -> None:
-        taps = weight.reshape(*weight.shape[:2], -1)
-        self._peaks, self._variance = np.abs(taps).max(axis=2), variance * taps.shape[2]
-        power = np.einsum("oit,oit->i", taps, taps, dtype=np.float64)
+        groups, inputs = len(variance) // weight.shape[1], weight.shape[1]
+        taps = weight.reshape(groups, len(weight) // groups, inputs, -1)
+        self._peaks = np.abs(taps).max(axis=3)
+        self._variance = variance.reshape(groups, inputs) * taps.shape[3]
+        power = np.einsum("goit,goit->gi", taps, taps, dtype=np.float64).ravel()
         self._signal = float(power @ variance) or 1.0
         self.power = power / self._signal  # of each input channel
 
     def noise(self, factors: Array) -> float:
-        steps = (self._peaks / factors.astype(np.float32)).max(axis=1) / _WEIGHT_STEPS
-        squares = np.square(steps, dtype=np.float64).sum()
-        return float(squares / 12 * (self._variance @ factors**2) / self._signal)
+        factors = factors.reshape(self._variance.shape)
+        steps = (self._peaks / factors[:, None].astype(np.float32)).max(axis=2) / _WEIGHT_STEPS
+        squares = np.square(steps, dtype=np.float64).sum(axis=1)
+        return float(squares / 12 @ (self._variance * factors**2).sum(axis=1) / self._signal)
 
 
 class _DepthwiseWeight:
@@ -94,5 +97,5 @@ class _DepthwiseWeight:
 
 
 def _reader(weight: Array, variance: Array) -> _LayerWeight | _DepthwiseWeight:
-    is_depthwise = weight.shape[1] != len(variance)
+    is_depthwise = len(variance) > 1 and weight.shape[:2] == (len(variance), 1)
     return _DepthwiseWeight(weight, variance) if is_depthwise else _LayerWeight(weight, variance)

@@ -1,6 +1,7 @@
 """Weights and tables in int8."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -29,14 +30,21 @@ def quantize_weight(
     source, bias = layer.input("weight"), layer.optional_input("bias")
     joins, scaling = int8.joins_last_taps(layer), 1 if factors is None else factors.ravel()
     is_depthwise = int8.is_depthwise(layer)
-    smooth = _smoothed_by_output if is_depthwise and factors is not None else _smoothed
+    is_grouped = int8.is_grouped(layer)
+    smooth: Callable[..., Array] = _smoothed
+    error = _mean_error
+    if is_depthwise:
+        smooth, error = _smoothed_by_output, _mean_error_by_output
+    elif is_grouped:
+        smooth, error = _smoothed_by_group, _mean_error_by_group
+    smooth = _smoothed if factors is None else smooth
     weight = computed(smooth, source, *([] if factors is None else [constant(factors)]))
     of_groups = functools.partial(_row_scales, joins_last_taps=joins)
     scales = computed(_table_scales if is_depthwise else of_groups, weight, name="")
     scales = scales if by_channel else computed(_largest, scales)
     integers = computed(_rounded, weight, scales, dtype="int8")
     released: dict[Node, Node] = {}
-    if statistics and not is_depthwise:  # whose few weights use all 8 bits
+    if statistics and not (is_depthwise or is_grouped):  # whose outputs differ in their inputs
         # The recipe rounds plainly, since it would have to hold the statistics to do this again.
         better = round_together(_in_steps(weight.value, scales.value), statistics, scaling)
         fits = int8.group_peaks(int8.as_rows(better, joins)) < int8.GROUP_LIMIT
@@ -44,7 +52,6 @@ def quantize_weight(
         integers = computed(_rounded, weight, scales, dtype="int8", value=chosen)
     if statistics:
         mean, name = constant(statistics.mean * scaling), bias.name if bias else ""
-        error = _mean_error_by_output if is_depthwise else _mean_error
         terms = filter(None, [computed(error, weight, integers, scales, mean), bias])
         bias = without_sources(
             computed(_corrected_bias, *terms, dtype="float32", name=name), released
@@ -104,6 +111,23 @@ def _mean_error(weight: Array, integers: Array, scales: Array, mean: Array) -> A
 @rowwise(4)
 def _mean_error_by_output(weight: Array, integers: Array, scales: Array, mean: Array) -> Array:
     return np.asarray(_mean_error(weight, integers, scales, np.ones(1)) * mean)
+
+
+def _by_group(weight: Array, by_input: Array) -> Array:
+    """For each weight of a grouped convolution, the number of the input that it meets."""
+    groups = by_input.reshape(-1, weight.shape[1], *[1] * (weight.ndim - 2))
+    return groups.repeat(len(weight) // len(groups), axis=0)
+
+
+@recipe("smooth_grouped")
+def _smoothed_by_group(weight: Array, factors: Array) -> Array:
+    return np.asarray(weight / _by_group(weight, factors.astype(np.float32)))
+
+
+@recipe("mean_rounding_error_grouped")
+def _mean_error_by_group(weight: Array, integers: Array, scales: Array, mean: Array) -> Array:
+    lost = weight - integers * scales.reshape(-1, *[1] * (weight.ndim - 1))
+    return np.asarray((lost * _by_group(weight, mean)).reshape(len(weight), -1).sum(axis=1))
 
 
 @recipe("corrected_bias")

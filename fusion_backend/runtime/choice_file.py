@@ -4,16 +4,16 @@ import hashlib
 import json
 import logging
 import os
-import platform
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from fusion_backend import native
 from fusion_backend.onednn import Library
+from fusion_backend.runtime import processor
 
 # Raise it when a kernel changes enough to make old choices wrong.
-_GENERATION = 1
+_GENERATION = 2
 
 _log = logging.getLogger("fusion_backend")
 
@@ -22,7 +22,14 @@ class ChoiceFile:
     """The choices for one CPU, library and thread count. No fault of the disk is an error."""
 
     def __init__(self, folder: str | None, library: Library, threads: int) -> None:
-        machine = _GENERATION, _cpu_name(), native.isa(), library.version, library.isa, threads
+        machine = (
+            _GENERATION,
+            processor.identity(),
+            native.isa(),
+            library.version,
+            library.isa,
+            threads,
+        )
         digest = hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
         base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self._path = Path(folder or Path(base, "fusion-backend"), f"kernels-{digest}.json")
@@ -45,12 +52,3 @@ class ChoiceFile:
                 draft.replace(self._path)
         except OSError as error:
             _log.warning("The tuned choices cannot be kept in %s: %s", self._path.parent, error)
-
-
-def _cpu_name() -> str:
-    """With its family and model, as a virtual machine may give many CPUs one name."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    except OSError:
-        return platform.processor()
-    return " ".join(line for line in lines if line.startswith(("model", "cpu family", "CPU part")))

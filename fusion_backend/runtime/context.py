@@ -9,6 +9,7 @@ from fusion_backend import native, onednn
 from fusion_backend.config import Options
 from fusion_backend.graph import Array, Graph, Node
 from fusion_backend.graph.weights import computed
+from fusion_backend.runtime import processor
 from fusion_backend.runtime.cpus import thread_count
 from fusion_backend.runtime.tuner import Tuner
 
@@ -22,8 +23,10 @@ class Context:
         self.options = options
         self._threads = thread_count(options.threads)
         self.library = onednn.load(options.onednn_library)
-        # What a kernel may need: the CPU's features, "onednn", and 16-bit dtypes that it runs.
-        self.features = {*native.cpu_features(), *(["onednn"] if self.library else [])}
+        # What a kernel may need: the CPU's features, "onednn", "amx", and 16-bit dtypes that run.
+        self.features = {*processor.features(), *(["onednn"] if self.library else [])}
+        if self.library and "amx" in self.library.isa:
+            self.features.add("amx")
         self.arenas = native.Arenas()
         self._tuner: Tuner | None = None
         if options.tune and self.library:

@@ -148,7 +148,8 @@ def test_real_kernels_run_where_the_cpu_has_them(dtype):
         nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64)), x, precision=dtype
     )
     fast(x)
-    assert sum(f"{name} inner_product" in kernel.detail for kernel in fast.report().kernels) == 2
+    steps = fast.report().kernels
+    assert sum(f"{name} inner_product" in x.detail or "_bf16" in x.kernel for x in steps) == 2
 
 
 @pytest.mark.sampled(3)

@@ -108,3 +108,44 @@ def test_an_activation_comes_once_after_the_last_pass_and_the_bounds(threads, si
     step = native.fully_connected(*operands, -1, 2, out, threads, gelu)
     expected = F.gelu((F.linear(x, weight, bias) + addend).clamp(-1, 2))
     assert_close(slots.run(step), expected, atol=1e-4)
+
+
+def pairs_of(weight):
+    return weight.bfloat16().contiguous().view(torch.float32)
+
+
+@pytest.fixture
+def has_bfloat16(isa):
+    if "avx512_bf16" not in native.cpu_features():
+        pytest.skip("it needs AVX-512 BF16")
+
+
+@pytest.mark.parametrize("written", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("added", [None, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activation", [None, ("gelu", "float32", (0,), ())])
+def test_bfloat16_rounds_its_result_once(has_bfloat16, threads, written, added, activation):
+    for rows, depth, columns in [(1, 2, 48), (23, 38, 133), (9, 3000, 64), (130, 64, 1), (0, 2, 3)]:
+        x = lay_out(torch.randn(rows, depth + 1).bfloat16(), "padded")[:, :depth]
+        weight, bias = (torch.randn(columns, depth) / depth**0.5).bfloat16(), torch.randn(columns)
+        addend = added and lay_out(torch.randn(rows, columns).to(added), "padded")
+        x[:1, :1], slots = math.nan, Slots()
+        operands = slots(x), slots(panels_of(pairs_of(weight), 48)), slots(bias), slots(addend)
+        out = slots.out((rows, columns), written, "padded")
+        step = native.fully_connected(*operands, -1, 2, out, threads, activation)
+        total = (F.linear(x.float(), weight.float(), bias) + (addend if added else 0)).clamp(-1, 2)
+        step_size = max(torch.finfo(written).eps / 2, 1e-5)
+        expected = F.gelu(total) if activation else total
+        assert_close(slots.run(step).float(), expected, rtol=step_size, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "source", [torch.zeros(2, 5), torch.zeros(2, 5)[:, :4], torch.zeros(4, 2).T]
+)
+def test_bfloat16_rows_must_lie_at_whole_pairs(has_bfloat16, source):
+    slots, low = (
+        Slots(),
+        source.new_empty_strided(source.shape, source.stride(), dtype=torch.bfloat16),
+    )
+    operands = slots(low), slots(torch.zeros(1, 2, 16)), None, None
+    with pytest.raises(ValueError, match="whole pairs"):
+        native.fully_connected(*operands, *OPEN, slots.out((2, 3)), 1)

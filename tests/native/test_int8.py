@@ -48,6 +48,7 @@ def run_layer(source, weights, threads, row_rank=1, dtype=torch.float32, **parts
         each("factors"),
         parts.get("zero_point", 0),
         is_depthwise,
+        parts.get("groups", (0, 0)),
     )
     out = slots.out((math.prod(source.shape[:row_rank]), columns), dtype, "padded")
     return slots.run(native.int8_layer(slots(source), row_rank, layer, out, threads))

@@ -213,12 +213,38 @@ def test_a_depthwise_layer_takes_channels_of_any_range_and_passes_on_bytes():
     assert ("int8_layer", "depthwise conv + clamp + quantize") in steps_of(case.check())
 
 
+GROUPED = {
+    "ResNeXt's first": (nn.Conv2d(128, 128, 3, padding=1, groups=32), (128, 7, 6)),
+    "groups across panels": (nn.Conv2d(120, 135, 3, 2, groups=5), (120, 9, 8)),
+    "groups of several panels": (nn.Conv2d(16, 300, 1, groups=2, bias=False), (16, 3, 4)),
+    "odd starts": (nn.Conv1d(13, 13 * 7, 3, dilation=2, padding=1, groups=13), (13, 11)),
+    "pairs": (nn.Conv3d(30, 75, 2, groups=15), (30, 3, 4, 3)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(("conv", "shape"), **each(GROUPED))
+def test_grouped_convolution(conv, shape, dtype):
+    fast = Case(apply, conv, draw=rows(shape)).check(quantized_dtype=dtype)
+    assert ("int8_layer", "grouped conv") in steps_of(fast)
+
+
+def test_a_grouped_layer_takes_channels_of_any_range_and_passes_on_bytes():
+    sizes = torch.logspace(-2, 2, 64).reshape(64, 1, 1)
+    layers = nn.Conv2d(64, 32, 3, padding=1, groups=8), nn.ReLU(), nn.Conv2d(32, 8, 1)
+    case = Case(apply, *layers, draw=lambda batch: (torch.randn(batch, 64, 5, 5) + 1) * sizes)
+    layers[0].weight.data /= sizes.reshape(8, 8, 1, 1).repeat_interleave(4, 0)
+    case.sym = fb.capture(case.model, case.draw(3)).get_backend_symbol("ONEDNN")
+    assert ("int8_layer", "grouped conv + relu + quantize") in steps_of(case.check())
+
+
 def test_what_has_no_kernel_stays_float32_with_its_reason():
-    grouped = [nn.Conv2d(4, 4, 3, padding=1, groups=groups) for groups in (2, 4)]
-    layers = *grouped, nn.ConvTranspose2d(4, 8, 2), nn.Conv2d(8, 4, 1)
-    fast = Case(apply, *layers, draw=rows((4, 5, 5))).check()
+    grouped = [nn.Conv2d(34, 34, 3, padding=1, groups=groups) for groups in (2, 17, 34)]
+    layers = *grouped, nn.ConvTranspose2d(34, 8, 2), nn.Conv2d(8, 4, 1)
+    fast = Case(apply, *layers, draw=rows((34, 5, 5))).check()
     assert reasons_of(fast) == [
-        "a grouped convolution has no int8 kernel, unless each group is one channel",
+        "each group needs 1, 2, 4 or a multiple of 8 inputs for int8, not 17",
+        "a convolution of so many small groups is faster in float32",
         "a depthwise convolution of so few channels is faster in float32",
         "a transposed convolution has no int8 kernel",
     ]

@@ -54,6 +54,16 @@ bool vnni_is_usable([[maybe_unused]] Isa isa) {
 #endif
 }
 
+bool bfloat16_is_usable() {
+#ifdef __x86_64__
+  const std::string limit = limit_in_environment();
+  if (limit == "AVX512_CORE" || limit == "AVX512_CORE_VNNI") return false;
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 const char* name_of(Isa isa) {
@@ -71,6 +81,11 @@ Isa current_isa() { return chosen.value_or(best_isa()); }
 bool has_vnni() {
   static const bool usable[] = {false, vnni_is_usable(Isa::avx2), vnni_is_usable(Isa::avx512)};
   return usable[static_cast<int>(current_isa())];
+}
+
+bool has_bfloat16() {
+  static const bool usable = bfloat16_is_usable();
+  return usable && current_isa() == Isa::avx512;
 }
 
 void set_isa(std::string_view name) {

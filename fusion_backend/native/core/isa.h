@@ -14,6 +14,8 @@ Isa current_isa();
 void set_isa(std::string_view name);
 // Whether the current form may multiply bytes with VNNI, which is no form of its own.
 bool has_vnni();
+// Likewise, for AVX-512 BF16.
+bool has_bfloat16();
 
 // The forms of one function, by instruction set.
 template <class Function>

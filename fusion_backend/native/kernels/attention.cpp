@@ -45,8 +45,12 @@ class RunningSoftmax {
       move(totals_, totals_ + kStripColumns, kStripColumns);
     }
     for (Index j = 0; j < scores.width(); j += kLanes) {
-      Vec peak = load(peaks_ + j);
-      for (Index key = 0; key < keys; ++key) peak = larger(load(scores.row(key) + j), peak);
+      Vec peak = load(peaks_ + j), other = peak;  // two, so that neither waits for the last
+      for (Index key = 0; 2 * key < keys; ++key) {
+        peak = larger(load(scores.row(key) + j), peak);
+        other = larger(load(scores.row(keys - 1 - key) + j), other);
+      }
+      peak = larger(other, peak);
       const Vec shift = peak == -kInfinity ? Vec{} : peak;
       const Vec decay = exp_nonpositive(load(peaks_ + j) - shift);
       Vec total{};
@@ -173,8 +177,9 @@ class Attention final : public Step {
     const Index tasks = ceil_div(strips, each);
     for_each_task(threads_, batch_ * heads_ * tasks, [&](Index task, int thread) {
       const Index head = task / tasks, first = task % tasks * each;
-      attend(head_at(frame, band, head / heads_, head % heads_), {first, first + each},
-             verdicts[head], thread_scratch<float>(frame, thread));
+      const Head now = head_at(frame, band, head / heads_, head % heads_);
+      if (longest < kWorthCopying) prefetch_next(now, task % tasks, tasks);
+      attend(now, {first, first + each}, verdicts[head], thread_scratch<float>(frame, thread));
     });
   }
 
@@ -256,6 +261,23 @@ class Attention final : public Step {
     }
     const Index keys = spans_ ? span.count : key_.shape[2];
     return {of(query_), of(key_), of(value_), of(out_), span.count, keys, masks};
+  }
+
+  // A part of the next head, whose short rows lie too far apart for the CPU to look for them.
+  void prefetch_next(const Head& head, Index part, Index parts) const {
+    const auto prefetch = [&](const Operand& operand, Matrix<float> rows, Index count) {
+      if (rows.column_stride != 1 || operand.shape[1] != heads_) return;
+      const Index end = part_begin(count, part + 1, parts), width = operand.shape[3];
+      for (Index row = part_begin(count, part, parts); row < end; ++row) {
+        for (Index at = 0; at < width; at += kCacheLine / sizeof(float)) {
+          __builtin_prefetch(rows.at(row, at) + operand.strides[1], 0, 2);
+        }
+      }
+    };
+    prefetch(query_, head.query, head.queries);
+    prefetch(key_, head.key, head.keys);
+    prefetch(value_, head.value, head.keys);
+    prefetch(out_, head.out, head.queries);
   }
 
   // The weight that a query which sees no key gives to each.

@@ -76,32 +76,48 @@ void spread(const uint32_t* from, Index from_stride, float* to, Index to_stride,
   }
 }
 
-FUSION_INLINE void transpose_4x4(const float* from, Index from_stride, float* to, Index to_stride) {
-  using Quad [[gnu::vector_size(16), gnu::aligned(4)]] = float;
-  const auto line = [&](Index i) { return *reinterpret_cast<const Quad*>(from + i * from_stride); };
-  const Quad a = line(0), b = line(1), c = line(2), d = line(3);
-  const Quad ab_low{a[0], b[0], a[1], b[1]}, ab_high{a[2], b[2], a[3], b[3]};
-  const Quad cd_low{c[0], d[0], c[1], d[1]}, cd_high{c[2], d[2], c[3], d[3]};
-  const auto put = [&](Index i, Quad value) {
-    *reinterpret_cast<Quad*>(to + i * to_stride) = value;
-  };
-  put(0, Quad{ab_low[0], ab_low[1], cd_low[0], cd_low[1]});
-  put(1, Quad{ab_low[2], ab_low[3], cd_low[2], cd_low[3]});
-  put(2, Quad{ab_high[0], ab_high[1], cd_high[0], cd_high[1]});
-  put(3, Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]});
+// Swaps the two blocks of kBlock by kBlock off the diagonal of each block of twice that size.
+template <int kBlock, class Line, int... kLane>
+FUSION_INLINE void swap_blocks(Line* lines, std::integer_sequence<int, kLane...> lanes) {
+  constexpr int kSide = sizeof...(kLane);
+#pragma GCC unroll 16
+  for (int i = 0; i < kSide; ++i) {
+    if (i & kBlock) continue;
+    const Line a = lines[i], b = lines[i + kBlock];
+    lines[i] = shuffle<(kLane & kBlock ? kSide + kLane - kBlock : kLane)...>(a, b);
+    lines[i + kBlock] = shuffle<(kLane & kBlock ? kSide + kLane : kLane + kBlock)...>(a, b);
+  }
+  if constexpr (kBlock > 1) swap_blocks<kBlock / 2>(lines, lanes);
 }
 
 // to[row][column] = from[column][row], at least 4 by 4. The last squares overlap their neighbours.
+template <int kSide = kLanes>
 void transpose(const float* from, Index from_stride, float* to, Index to_stride, Index rows,
                Index columns) {
+  if constexpr (kSide > 4) {
+    if (std::min(rows, columns) < kSide) {
+      return transpose<kSide / 2>(from, from_stride, to, to_stride, rows, columns);
+    }
+  }
+  using Line [[gnu::vector_size(kSide * sizeof(float))]] = int32_t;
+  const auto square = [&](Index row, Index column) __attribute__((always_inline)) {
+    Line lines[kSide];
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i) {
+      std::memcpy(&lines[i], from + (column + i) * from_stride + row, sizeof(Line));
+    }
+    swap_blocks<kSide / 2>(lines, std::make_integer_sequence<int, kSide>{});
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i) {
+      std::memcpy(to + (row + i) * to_stride + column, &lines[i], sizeof(Line));
+    }
+  };
   constexpr Index kStrip = kCacheLine / sizeof(float);
   for (Index row_strip = 0; row_strip < rows; row_strip += kStrip) {
     for (Index column_strip = 0; column_strip < columns; column_strip += kStrip) {
-      for (Index r = row_strip; r < std::min(row_strip + kStrip, rows); r += 4) {
-        for (Index c = column_strip; c < std::min(column_strip + kStrip, columns); c += 4) {
-          const Index row = std::min(r, rows - 4), column = std::min(c, columns - 4);
-          transpose_4x4(from + column * from_stride + row, from_stride,
-                        to + row * to_stride + column, to_stride);
+      for (Index r = row_strip; r < std::min(row_strip + kStrip, rows); r += kSide) {
+        for (Index c = column_strip; c < std::min(column_strip + kStrip, columns); c += kSide) {
+          square(std::min(r, rows - kSide), std::min(c, columns - kSide));
         }
       }
     }

@@ -70,7 +70,7 @@ class Int8LayerStep final : public Step {
     // A narrow layer has too few panels to keep the threads busy.
     if (blocks > 1 || panel_count() < 4 * threads) blocks = round_up(blocks, threads);
     blocks_ = Pieces(rows, kInt8TileRows, blocks);
-    pitch_ = is_staged_ ? round_up(depth_, kCacheLine) : 0;
+    pitch_ = is_staged_ ? round_up(std::ssize(runs_) * run_depth_, kCacheLine) : 0;
     lists_bytes_ = round_up(blocks_.largest() * (sizeof(void*) + sizeof(float)), kCacheLine);
     reserve_scratch(kCacheLine + lists_bytes_ + count_of({blocks_.largest(), pitch_}));
   }
@@ -120,11 +120,38 @@ class Int8LayerStep final : public Step {
     expect_numbers("the source's factors", reads(layer_.source_factors), DType::float32,
                    source_.shape[last]);
     is_staged_ = source_.dtype != DType::uint8 || source_.shape[last] != run_depth_;
+    read_runs_ = is_staged_ ? Dims{0} : runs_;
+    read_depth_ = is_staged_ ? depth_ : run_depth_;
+    if (layer_.groups.outputs != 0) return take_groups();
     if (!layer_.is_depthwise) return;
     require(!rounds_rows() && source_.shape[last] == panel_count() * kInt8PanelColumns,
             "a run of a depthwise layer has a byte for each column of its panels");
     kind_ = source_.dtype == DType::int8 ? Int8Kind::signed_depthwise : Int8Kind::depthwise;
     is_staged_ = false;
+    read_runs_ = runs_;
+  }
+
+  void take_groups() {
+    const auto [inputs, outputs] = layer_.groups;
+    require(0 < inputs && inputs <= run_depth_ && outputs > 0 && !layer_.is_depthwise,
+            "the groups do not fit the layer");
+    layer_.panels.expect_rank("the panels", 2);
+    read_depth_ = layer_.panels.shape[1] / (kInt8PanelColumns * std::ssize(runs_));
+    require(read_depth_ > 0 && read_depth_ % kInt8DepthUnit == 0 &&
+                first_input(panel_count() - 1) + read_depth_ <= run_depth_,
+            "a panel must read whole units, inside each run");
+    depth_ = read_depth_ * std::ssize(runs_);
+    read_runs_ = runs_;
+    for (Index run = 0; is_staged_ && run < std::ssize(runs_); ++run) {
+      read_runs_[run] = run * run_depth_;
+    }
+  }
+
+  Index first_input(Index panel) const {
+    const auto [inputs, outputs] = layer_.groups;
+    const Index column = panel * kInt8PanelColumns;
+    if (kind_ != Int8Kind::dense) return column;
+    return outputs > 0 ? count_of({std::max<Index>(column, 0) / outputs, inputs}) : 0;
   }
 
   void take_layer() {
@@ -159,20 +186,19 @@ class Int8LayerStep final : public Step {
     const bool is_held = std::exchange(*thread_scratch<Index>(frame, thread), index) == index;
     const bool finite = is_held || find_rows(frame, index, block);
 
-    static constexpr Index kOneRun = 0;
     const Index column = panel * kInt8PanelColumns;
     const auto weights = [&](Index at) {
       return frame.data<int8_t>(layer_.panels) + at % panel_count() * layer_.panels.strides[0];
     };
     const Int8Product product{
         .kind = kind_,
-        .first_column = column,
+        .first_input = first_input(panel),
         .rows = blocks_.size(index),
         .columns = std::min(kInt8PanelColumns, out_.shape[1] - column),
         .starts = starts,
-        .run_offsets = is_staged_ ? &kOneRun : runs_.data(),
-        .run_count = is_staged_ ? 1 : std::ssize(runs_),
-        .run_depth = is_staged_ ? depth_ : run_depth_,
+        .run_offsets = read_runs_.data(),
+        .run_count = std::ssize(read_runs_),
+        .run_depth = read_depth_,
         .b = weights(panel),
         .offsets = frame.data<int32_t>(layer_.offsets) + column,
         .upcoming = weights(panel + 1),
@@ -249,6 +275,9 @@ class Int8LayerStep final : public Step {
   Activation activation_;
   Int8Kind kind_ = Int8Kind::dense;
   Dims runs_;  // where each starts, from the start of its row
+  // The same for what a panel reads of the row, where it is staged or where it lies.
+  Dims read_runs_;
+  Index read_depth_ = 0;
   Index run_depth_, depth_, pitch_, lists_bytes_;
   bool is_staged_;
   Pieces blocks_;

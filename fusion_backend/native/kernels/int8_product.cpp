@@ -100,7 +100,7 @@ struct Tile {
     auto b = reinterpret_cast<const PackedVec*>(p.b + column * p.run_depth * p.run_count);
     auto [ahead, step] = prefetch;
     for (Index run = 0; run < p.run_count; ++run) {
-      Index at = p.run_offsets[run];
+      Index at = p.run_offsets[run] + p.first_input;
       const Index end = at + p.run_depth;
       do {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
@@ -116,7 +116,7 @@ struct Tile {
   FUSION_INLINE void add_taps(const Int8Product& p, Index column) {
     auto b = reinterpret_cast<const PackedVec*>(p.b) + column / kLanes;
     for (Index tap = 0; tap < p.run_count; ++tap, b += kInt8PanelColumns / kLanes) {
-      const Index at = p.run_offsets[tap] + p.first_column + column;
+      const Index at = p.run_offsets[tap] + p.first_input + column;
       FUSION_UNROLL for (int j = 0; j < kVectors; ++j) {
         const IntVec weights = b[j];
         FUSION_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -172,7 +172,7 @@ FUSION_INLINE auto strip_of(Int8Kind kind, Index columns) {
 
 void copy_sums(const Int8Product& p, Index row, Index end, int32_t* sums) {
   for (; row < end; ++row, sums += kInt8PanelColumns) {
-    const auto* given = reinterpret_cast<const uint32_t*>(p.starts[row]) + p.first_column;
+    const auto* given = reinterpret_cast<const uint32_t*>(p.starts[row]) + p.first_input;
 #pragma omp simd
     for (Index j = 0; j < p.columns; ++j) sums[j] = given[j] + static_cast<uint32_t>(p.offsets[j]);
   }

@@ -42,7 +42,7 @@ enum class Int8Kind { dense, depthwise, signed_depthwise, given_sums };
 // Rows of unsigned bytes times one panel, on one thread.
 struct Int8Product {
   Int8Kind kind;
-  Index first_column;  // of the panel, in the layer
+  Index first_input;  // of each run, or the first of the given sums
   Index rows, columns;
   const uint8_t* const* starts;  // of each row
   // A row is `run_count` runs, at these distances from its start.

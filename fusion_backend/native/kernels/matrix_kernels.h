@@ -10,6 +10,10 @@ constexpr Index kInt8PanelColumns = 64;
 constexpr Index kInt8DepthUnit = 8;
 constexpr Index kMaxInt8Depth = 65536;  // so that no sum leaves 32 bits
 
+struct Groups {
+  Index inputs, outputs;  // of each group, or 0
+};
+
 // All of an int8 layer but its source and its destination. _core.pyi says what each part is.
 struct Int8Layer {
   OptionalOperand source_factors;
@@ -21,6 +25,20 @@ struct Int8Layer {
   OptionalOperand factors;
   int zero_point;
   bool is_depthwise;
+  Groups groups;
+};
+
+// A paired product takes a depth of whole units, in spans of up to this length.
+constexpr Index kPairedSpan = 384, kPairedUnit = 48;
+
+// Of one column's weights in one span. `Pairing` in __init__.py says what each part is.
+struct ColumnSummary {
+  float correction, size, quartile;
+};
+
+struct Pairing {
+  Operand summaries;
+  float typical_weight;
 };
 
 // How attention gets from products to weights. _core.pyi says what each part is.
@@ -39,7 +57,8 @@ FUSION_KERNEL(Index int8_strip_width())
 FUSION_KERNEL(StepPtr fully_connected(const Operand& source, const Operand& panels,
                                       const OptionalOperand& bias, const OptionalOperand& addend,
                                       float low, float high, const Operand& out, int threads,
-                                      const std::optional<Instruction>& activation))
+                                      const std::optional<Instruction>& activation,
+                                      const std::optional<Pairing>& pairing))
 FUSION_KERNEL(StepPtr int8_layer(const Operand& source, int row_rank, const Int8Layer& layer,
                                  const Operand& out, int threads))
 FUSION_KERNEL(StepPtr matmul(const Operand& a, const Operand& b, float scale, const Operand& out,

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "kernels/simd.h"
+#include "kernels/activation.h"
+#include "kernels/bfloat16.h"
 
 namespace fusion::FUSION_ISA {
 
@@ -25,8 +26,8 @@ struct Clamp {
   FUSION_INLINE Vec operator()(Vec x) const { return smaller(splat(high), larger(splat(low), x)); }
 };
 
-// c = clamp(scale * (a b + bias) + addend), on one thread. `b` is read once for every few rows, so
-// it should be narrow enough to stay in the second-level cache.
+// c = activation(clamp(scale * (a b + bias) + addend)), on one thread. `b` is read once for every
+// few rows, so it should be narrow enough to stay in the second-level cache.
 struct Product {
   Index rows, columns, depth;
   const float* a;
@@ -41,6 +42,13 @@ struct Product {
   const float* addend = nullptr;  // may be `c`
   Index addend_row = 0;
   Clamp clamp = {};
+  const Activation* activation = nullptr;
+
+  // Whether each float of `a` and `b` is two bfloat16 along the depth. Only then may these two
+  // stand in for `addend` and `c`.
+  bool of_bfloat16 = false;
+  const BFloat16* low_addend = nullptr;
+  BFloat16* low_c = nullptr;
 
   // What the next product will read. It is fetched little by little, behind the arithmetic.
   const float* upcoming = nullptr;

@@ -1,6 +1,10 @@
 // Vectors of the width that this form of the kernels is compiled for.
 #pragma once
 
+#if FUSION_LANES == 16
+#include <immintrin.h>
+#endif
+
 #include <cstring>
 #include <limits>
 #include <utility>
@@ -99,8 +103,11 @@ FUSION_INLINE void for_each_strip(Index begin, Index end, const Body& body) {
 }
 
 // Each returns `b` if either is NaN, as the instructions of x86 do. Beside a constant, GCC makes a
-// comparison and a blend of the plain form, which only AVX-512 has cheaply.
-#if defined(__AVX2__) && FUSION_LANES == 8
+// comparison and a blend of the plain form.
+#if FUSION_LANES == 16
+FUSION_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+FUSION_INLINE Vec smaller(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(__AVX2__) && FUSION_LANES == 8
 FUSION_INLINE Vec larger(Vec a, Vec b) { return __builtin_ia32_maxps256(a, b); }
 FUSION_INLINE Vec smaller(Vec a, Vec b) { return __builtin_ia32_minps256(a, b); }
 #else
@@ -124,14 +131,20 @@ FUSION_INLINE Vec copy_sign(Vec magnitude, Vec sign) {
   return Vec(BitsVec(abs(magnitude)) | (BitsVec(sign) & 0x80000000u));
 }
 
+// Picks lanes, of which those of `b` count on from those of `a`.
+template <int... kLane, class Vector>
+FUSION_INLINE Vector shuffle(Vector a, Vector b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kLane...});
+#endif
+}
+
 // Exchanges each lane with the one `kDistance` away.
 template <Index kDistance, Index... kLane>
 FUSION_INLINE Vec exchange(Vec x, std::integer_sequence<Index, kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
-#else
-  return __builtin_shuffle(x, IntVec{(kLane ^ kDistance)...});
-#endif
+  return shuffle<(kLane ^ kDistance)...>(x, x);
 }
 
 // Combines all lanes pairwise.

@@ -24,6 +24,7 @@ nb::list cpu_features() {
   if (current_isa() >= Isa::avx2) names.append("avx2");
   if (current_isa() >= Isa::avx512) names.append("avx512");
   if (has_vnni()) names.append("vnni");
+  if (has_bfloat16()) names.append("avx512_bf16");
   return names;
 }
 

@@ -53,10 +53,20 @@ PoolWindow read(nb::handle value) {
 }
 
 template <>
+Groups read(nb::handle value) {
+  return read_record<Groups, Index, Index>(value);
+}
+
+template <>
 Int8Layer read(nb::handle value) {
   return read_record<Int8Layer, OptionalOperand, Operand, Operand, Operand, Operand,
                      OptionalOperand, OptionalOperand, int, std::optional<Instruction>, float,
-                     float, OptionalOperand, int, bool>(value);
+                     float, OptionalOperand, int, bool, Groups>(value);
+}
+
+template <>
+Pairing read(nb::handle value) {
+  return read_record<Pairing, Operand, float>(value);
 }
 
 template <>
@@ -119,7 +129,8 @@ void bind_steps(nb::module_& module) {
 
 #define DEF_STEP(name, ...) def_step(module, #name, FUSION_FORMS(name), __VA_ARGS__)
   DEF_STEP(fully_connected, "source", "panels", "bias", "addend", "low", "high", "out", "threads",
-           nb::arg("activation") = nb::none());
+           nb::arg("activation") = nb::none(), nb::arg("pairing") = nb::none());
+  module.def("paired_spans", [] { return nb::make_tuple(kPairedSpan, kPairedUnit); });
   DEF_STEP(matmul, "a", "b", "scale", "out", "threads");
   DEF_STEP(attention, "query", "key", "value", "masks", "scoring", "out", "threads",
            nb::arg("band") = nb::none(), nb::arg("spans") = nb::none());

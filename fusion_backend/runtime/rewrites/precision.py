@@ -18,7 +18,8 @@ from fusion_backend.runtime.groups import adopted
 _FULL = "float32"
 _CASTS = ("cast", "amp_cast")
 _ANY_DTYPE = "reshape expand permute slice select concat stack index gather".split()
-_READ_LOW = ("linear", "conv", "conv_transpose")  # oneDNN's primitives, on their first input
+_READ_LOW = ("linear", "conv", "conv_transpose")  # their first input
+_LEAST_SIDE = 32  # of a `matmul` that reads both its inputs low
 
 
 def write_out_roundings(graph: Graph, with_kernels: Collection[str]) -> Graph:
@@ -27,6 +28,16 @@ def write_out_roundings(graph: Graph, with_kernels: Collection[str]) -> Graph:
     if not any(x.dtype in dtypes.LOW_FLOATS for x in values):
         return graph
     return _Widening(graph, with_kernels).run()
+
+
+def is_large_product(*factors: Node) -> bool:
+    """Whether the matrices are computed at run time, and have fixed sides that suit oneDNN."""
+    return all(
+        not x.is_constant
+        and len(x.shape) >= 2
+        and all(isinstance(side, int) and side >= _LEAST_SIDE for side in x.shape[-2:])
+        for x in factors
+    )
 
 
 class _Widening:
@@ -84,7 +95,9 @@ class _Widening:
             and keeps_float
         ):
             return self._unrounded[source]
-        reads_low = index == 0 and reader.op in _READ_LOW and source.dtype in self._with_kernels
+        is_product = reader.op == "matmul" and is_large_product(*reader.inputs)
+        has_kernel = is_product or (index == 0 and reader.op in _READ_LOW)
+        reads_low = has_kernel and source.dtype in self._with_kernels
         return self._as(source, source.dtype if reads_low else _FULL, reader)
 
     def _rounded(self, value: Node, node: Node) -> Node:

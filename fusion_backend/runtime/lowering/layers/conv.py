@@ -34,17 +34,20 @@ def is_pointwise(builder: PlanBuilder, layer: Layer) -> bool:
     return layer.weight.is_constant and is_one_tap and not is_padded
 
 
-def pointwise_pays(builder: PlanBuilder, layer: Layer) -> bool:
-    return "avx2" in builder.context.features
+def has_own_bfloat16(builder: PlanBuilder, layer: Layer) -> bool:
+    return layer.source.dtype == "bfloat16" and is_pointwise(builder, layer)
 
 
-def emit_pointwise(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+def emit_pointwise(
+    builder: PlanBuilder, layer: Layer, threads: int, dtype: str = "float32"
+) -> None:
     source = layer.source
     for axis, stride in enumerate(layer.node.attrs["stride"], 2):
         source = source.slice(axis, 0, None, stride)
-    source = convert(builder, source, "float32")
+    source = convert(builder, source, dtype)
     rows = builder.reshape(source.permute(layer.order), (layer.rows, layer.depth))
-    emit_fully_connected(builder, layer, rows, own_panels(builder, layer.weight), threads)
+    panels = own_panels(builder, layer.weight, dtype)
+    emit_fully_connected(builder, layer, rows, panels, threads)
 
 
 def has_windows(builder: PlanBuilder, layer: Layer) -> bool:
@@ -113,12 +116,17 @@ def _image(layer: Layer) -> tuple[tuple[int, ...], Window]:
     return shape, Window(*map(tuple, (attrs["stride"], attrs["dilation"], before, after)))
 
 
+def filters_of(layer: Layer) -> tuple[int, ...]:
+    """The weight's shape for oneDNN, which gives any groups an axis."""
+    (outputs, *rest), groups = map(int, layer.weight_shape), layer.node.attrs["groups"]
+    return (groups, outputs // groups, *rest) if groups > 1 else (outputs, *rest)
+
+
 def operation(builder: PlanBuilder, layer: Layer, dtype: str) -> Operation:
     """It fixes all sizes but the batch."""
     library, (image, window), order = library_of(builder), _image(layer), layer.order
     source_shape, out_shape = [*map(int, image[1:])], [*map(int, layer.shape[1:])]
-    (outputs, inputs, *taps), groups = map(int, layer.weight_shape), layer.node.attrs["groups"]
-    filters = (groups, outputs // groups, inputs, *taps) if groups > 1 else (outputs, inputs, *taps)
+    (outputs, inputs, *_), filters = map(int, layer.weight_shape), filters_of(layer)
     bias = library.strided((outputs,)) if layer.node.optional_input("bias") else None
 
     def implementations(request: Request) -> Iterator[Implementation]:

@@ -22,7 +22,7 @@ class PostOp(NamedTuple):
     node: Node
     operand: Node | None  # what else it reads, from outside the unit
     is_operand_first: bool
-    dequantize: Node | None  # the node through which it reads the operand, if that is bytes
+    widening: Node | None  # the `dequantize` or `cast` through which it reads a narrower operand
 
     @property
     def scalar(self) -> float | None:
@@ -47,7 +47,7 @@ class Epilogue:
         """What the kernel makes of the next post-op. With None, that stays the next."""
         if (post_op := self._next()) is None or (found := translate(post_op)) is None:
             return None
-        self.rest = [x for x in self.rest if x not in (post_op.node, post_op.dequantize)]
+        self.rest = [x for x in self.rest if x not in (post_op.node, post_op.widening)]
         self.last = post_op.node
         self.taken.append(post_op)
         return found
@@ -56,17 +56,12 @@ class Epilogue:
         if (node := self._only_reader(self.last)) is None:
             return None
         others = [x for x in node.inputs if x is not self.last]
-        operand, dequantize = next(iter(others), None), None
-        if (
-            operand
-            and operand in self.rest
-            and operand.op == "dequantize"
-            and self._only_reader(operand)
-        ):
-            operand, dequantize = operand.inputs[0], operand
+        operand, widening = next(iter(others), None), None
+        if operand and operand in self.rest and _widens(operand) and self._only_reader(operand):
+            operand, widening = operand.inputs[0], operand
         if others[1:] or operand in self._layer.unit.nodes:
             return None
-        return PostOp(node, operand, node.inputs[0] is not self.last, dequantize)
+        return PostOp(node, operand, node.inputs[0] is not self.last, widening)
 
     def _only_reader(self, value: Node) -> Node | None:
         readers = [node for node in self.rest for source in node.inputs if source is value]
@@ -95,6 +90,10 @@ class Epilogue:
     def take_activation(self) -> native.Instruction | None:
         """ReLU is left to a kernel's bounds."""
         return self.take(_activation)
+
+    def take_rounding(self, dtype: str) -> None:
+        """If there is one, `write` gives the kernel a destination of that dtype."""
+        self.take(lambda x: x.node if (x.node.op, x.node.dtype) == ("cast", dtype) else None)
 
     def is_dead(self, post_op: PostOp) -> bool:
         """Whether the result may be written over the operand."""
@@ -128,8 +127,13 @@ class Epilogue:
         builder.bind(layer.unit.result, out if self.rest else first)
 
     def describe(self, kernel: str) -> str:
-        nodes = (x for post_op in self.taken for x in (post_op.dequantize, post_op.node) if x)
+        nodes = (x for post_op in self.taken for x in (post_op.widening, post_op.node) if x)
         return " + ".join([kernel, *(node.op for node in nodes)])
+
+
+def _widens(node: Node) -> bool:
+    is_cast = node.op == "cast" and (node.inputs[0].dtype, node.dtype) == ("bfloat16", "float32")
+    return is_cast or node.op == "dequantize"
 
 
 def _bounds(post_op: PostOp) -> tuple[float, float] | None:

@@ -8,7 +8,7 @@ from fusion_backend import native
 from fusion_backend.graph import Array, Node, int8
 from fusion_backend.graph.build import constant
 from fusion_backend.runtime.builder import PlanBuilder
-from fusion_backend.runtime.lowering.layers.epilogue import Epilogue
+from fusion_backend.runtime.lowering.layers.epilogue import Epilogue, PostOp
 from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.movement import pad_into
 from fusion_backend.runtime.views import View, dense_strides
@@ -26,13 +26,19 @@ def emit_linear(builder: PlanBuilder, layer: Layer, threads: int) -> None:
 def emit_conv(builder: PlanBuilder, layer: Layer, threads: int) -> None:
     node, source = layer.node, layer.source
     _, run, *taps = layer.weight_shape
-    unit, is_depthwise = int8.DEPTH_UNIT, int8.is_depthwise(node)
-    if is_depthwise:
+    unit, room = int8.DEPTH_UNIT, 0
+    if int8.is_depthwise(node):
         run, (unit, _) = layer.channels, native.int8_panel_widths()
+    elif groups := _groups(layer):
+        # The last panel reads as far from its first group as any other does.
+        width, _ = native.int8_panel_widths()
+        starts, reach = _reaches(layer.channels, *groups, width)
+        run = starts[-1] + reach
+        room = run - source.shape[1]
     elif int8.joins_last_taps(node):
         run *= taps.pop()
-    if is_depthwise or any(node.attrs["before"]) or any(node.attrs["after"]):
-        image = padded(builder, layer, source, unit)
+    if node.attrs["groups"] > 1 or any(node.attrs["before"]) or any(node.attrs["after"]):
+        image = padded(builder, layer, source, room + unit)
         run += -run % unit  # which spares the kernel a copy of each window
     else:
         image = builder.dense(source, layer.order)
@@ -46,11 +52,26 @@ def emit_conv(builder: PlanBuilder, layer: Layer, threads: int) -> None:
     emit_step(builder, layer, windows, 1 + len(steps), threads)
 
 
-def padded(builder: PlanBuilder, layer: Layer, source: View, unit: int) -> View:
+def _groups(layer: Layer) -> tuple[int, int] | None:
+    """The inputs and the outputs of each group."""
+    outputs, inputs, *_ = layer.weight_shape
+    return (inputs, outputs // layer.node.attrs["groups"]) if int8.is_grouped(layer.node) else None
+
+
+def _reaches(columns: int, inputs: int, outputs: int, width: int) -> tuple[list[int], int]:
+    """The first input that each panel reads, and how many it takes to cover the groups of any."""
+    firsts = range(0, columns, width)
+    starts = [first // outputs * inputs for first in firsts]
+    ends = [-(-min(first + width, columns) // outputs) * inputs for first in firsts]
+    reach = max(end - start for start, end in zip(starts, ends, strict=True))
+    return starts, reach + -reach % int8.DEPTH_UNIT
+
+
+def padded(builder: PlanBuilder, layer: Layer, source: View, spare: int) -> View:
     """The image inside a border of its zero point, with room behind it to round a run up."""
     before, after = (0, 0, *layer.node.attrs["before"]), (0, 0, *layer.node.attrs["after"])
     shape = tuple(map(sum, zip(before, source.shape, after, strict=True)))
-    room = builder.allocate(source.dtype, (math.prod(shape) + unit,))
+    room = builder.allocate(source.dtype, (math.prod(shape) + spare,))
     whole = room.window(shape, dense_strides(shape, layer.order))
     zero = builder.constant(np.array(layer.node.attrs["quant_params"][1], source.dtype))
     pad_into(builder, source, whole, before, zero)
@@ -73,8 +94,12 @@ def emit_step(
         shape = (layer.channels, *[1] * (len(layer.shape) - 1 - layer.order[-1]))
         return not step or all(x.is_constant and x.shape == shape for x in step.inputs[1:])
 
-    addend = epilogue.take_addend(layer.as_matrix, lambda x: goes_by_channel(x.dequantize))
-    dequantize = epilogue.taken[0].dequantize if addend else None
+    def can_add(post_op: PostOp) -> bool:
+        is_bytes = post_op.widening is not None and post_op.widening.op == "dequantize"
+        return goes_by_channel(post_op.widening) if is_bytes else post_op.is_float32
+
+    addend = epilogue.take_addend(layer.as_matrix, can_add)
+    dequantize = epilogue.taken[0].widening if addend else None
     activation, (low, high) = epilogue.take_activation(), epilogue.take_bounds()
     quantize = epilogue.take(
         lambda x: x.node if x.node.op == "quantize" and goes_by_channel(x.node) else None
@@ -88,6 +113,8 @@ def emit_step(
         panels = constant(np.empty((-(-int(layer.channels) // width), 0), np.int8))
     elif is_depthwise:
         panels = packed(_depthwise_panels, layer.weight, width=width)
+    elif groups := _groups(layer):
+        panels = packed(_grouped_panels, layer.weight, outputs=groups[1], width=width, strip=strip)
     else:
         panels = packed(_panels, layer.weight, joins=joins, width=width, strip=strip)
 
@@ -116,8 +143,13 @@ def emit_step(
         out_factors=scales_of(quantize, -1),
         out_zero_point=quantize.attrs["zero_point"] if quantize else 0,
         is_depthwise=is_depthwise,
+        groups=_groups(layer) or (0, 0),
     )
-    kind = "depthwise " * is_depthwise + node.op.removeprefix("int8_")
+    kind = (
+        "depthwise " * is_depthwise
+        + "grouped " * int8.is_grouped(node)
+        + node.op.removeprefix("int8_")
+    )
     kind += "" if node.attrs["quant_params"] else ", scaled by row"
 
     def write(out: View) -> None:
@@ -136,6 +168,15 @@ def _panels(weight: Array, joins: bool, width: int, strip: int) -> Array:
     strips = panels.view(np.int32).reshape(-1, depth // 4, strip)
     strips[...] = fours.reshape(-1, strip, depth // 4).transpose(0, 2, 1)
     return panels.view(np.int8).reshape(-1, depth * width)
+
+
+def _grouped_panels(weight: Array, outputs: int, width: int, strip: int) -> Array:
+    count, inputs, *taps = weight.shape
+    starts, reach = _reaches(count, inputs, outputs, width)
+    spread, columns = np.zeros((count, reach, *taps), np.int8), np.arange(count)[:, None]
+    firsts = columns // outputs * inputs - np.take(starts, columns // width)
+    spread[columns, firsts + np.arange(inputs)] = weight
+    return _panels(spread, False, width, strip)
 
 
 def _depthwise_panels(weight: Array, width: int) -> Array:

@@ -20,18 +20,13 @@ from fusion_backend.runtime.lowering.layers.primitives import (
     first_fast,
     library_of,
 )
+from fusion_backend.runtime.lowering.layers.probe import prefers_onednn
 from fusion_backend.runtime.sizes import traced
 from fusion_backend.runtime.views import dense_strides
 
-# A pass over the sums must cost little beside their products, and AMX's tiles must be full.
-_LEAST_DEPTH, _LEAST_SIDE = 256, 32
-
 
 def pays(builder: PlanBuilder, layer: Layer) -> bool:
-    library = builder.context.library
-    has_amx = library is not None and "amx" in library.isa
-    is_large = has_amx and layer.depth >= _LEAST_DEPTH and layer.channels >= _LEAST_SIDE
-    return is_large and layer.rows >= _LEAST_SIDE
+    return prefers_onednn(builder, layer, has_amx_kernel=True)
 
 
 def accepts(builder: PlanBuilder, layer: Layer) -> bool:
@@ -94,9 +89,9 @@ def _inner_product(builder: PlanBuilder, layer: Layer) -> Operation:
 def _convolution(builder: PlanBuilder, layer: Layer) -> Operation:
     """Its image comes padded, with the zero point."""
     library, attrs, order = library_of(builder), layer.node.attrs, layer.order
-    filters, none = [*map(int, layer.weight_shape)], (0,) * len(attrs["stride"])
+    filters, none = conv.filters_of(layer), (0,) * len(attrs["stride"])
     sides = zip(attrs["before"], map(int, layer.source.shape[2:]), attrs["after"], strict=True)
-    image, result = [filters[1], *map(sum, sides)], [*map(int, layer.shape[1:])]
+    image, result = [int(layer.source.shape[1]), *map(sum, sides)], [*map(int, layer.shape[1:])]
     window = Window(tuple(attrs["stride"]), tuple(attrs["dilation"]), none, none)
 
     def implementations(request: Request) -> Iterator[Implementation]:

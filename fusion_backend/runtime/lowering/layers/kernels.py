@@ -18,6 +18,7 @@ from fusion_backend.runtime.lowering.layers import (
     winograd,
 )
 from fusion_backend.runtime.lowering.layers.layer import WORTH_THREADS, Layer
+from fusion_backend.runtime.lowering.layers.probe import prefers_onednn
 from fusion_backend.runtime.lowering.table import any_dtype, lowers
 from fusion_backend.runtime.sizes import if_at_least
 from fusion_backend.runtime.units import Unit
@@ -45,12 +46,22 @@ class Kernel:
         return has_features and self.accepts(builder, layer)
 
 
-def _sixteen_bit(emit: Callable[..., None], accepts: Callable[..., bool]) -> list[Kernel]:
+def _sixteen_bit(
+    emit: Callable[..., None], accepts: Callable[..., bool], pays: _Question = _always
+) -> list[Kernel]:
     """The weights are rounded already, so packing them in 16 bits loses nothing."""
     return [
-        Kernel(x, functools.partial(emit, dtype=x), functools.partial(accepts, dtype=x), needs=x)
+        Kernel(x, functools.partial(emit, dtype=x), functools.partial(accepts, dtype=x), pays, x)
         for x in sorted(dtypes.LOW_FLOATS)
     ]
+
+
+def _own_bfloat16(emit: Callable[..., None], accepts: _Question) -> Kernel:
+    def pays(builder: PlanBuilder, layer: Layer) -> bool:
+        """On AMX oneDNN takes few rows too, or the weights would be packed twice."""
+        return "amx" not in builder.context.features and not prefers_onednn(builder, layer)
+
+    return Kernel("own bfloat16", emit, accepts, pays, needs="avx512_bf16")
 
 
 _INT8_PRIMITIVE = Kernel(
@@ -60,6 +71,7 @@ _INT8_PRIMITIVE = Kernel(
 # For each op, in the order of preference. A float32 kernel widens a source of 16 bits.
 KERNELS: dict[str, Sequence[Kernel]] = {
     "linear": [
+        _own_bfloat16(linear.emit_own_bfloat16, linear.has_own_bfloat16),
         *_sixteen_bit(linear.emit_inner_product, linear.has_inner_product),
         Kernel("own", linear.emit_own, linear.has_panels, linear.own_pays),
         Kernel(
@@ -67,8 +79,11 @@ KERNELS: dict[str, Sequence[Kernel]] = {
         ),
     ],
     "conv": [
+        _own_bfloat16(
+            functools.partial(conv.emit_pointwise, dtype="bfloat16"), conv.has_own_bfloat16
+        ),
         *_sixteen_bit(conv.emit_direct, conv.has_direct),
-        Kernel("own", conv.emit_pointwise, conv.is_pointwise, conv.pointwise_pays),
+        Kernel("own", conv.emit_pointwise, conv.is_pointwise, linear.own_pays),
         Kernel("winograd", winograd.emit, winograd.accepts, winograd.pays),
         Kernel("windows", conv.emit_windows, conv.has_windows, conv.has_open_length),
         Kernel("taps", depthwise.emit, depthwise.accepts),
@@ -76,6 +91,7 @@ KERNELS: dict[str, Sequence[Kernel]] = {
     ],
     "conv_transpose": [Kernel("phases", conv_transpose.emit, needs="onednn")],
     "matmul": [
+        *_sixteen_bit(matmul.emit_onednn, matmul.has_onednn, matmul.low_pays),
         Kernel("onednn", matmul.emit_onednn, matmul.has_onednn, matmul.is_large, needs="onednn"),
         Kernel("own", matmul.emit_own),
     ],
@@ -85,10 +101,10 @@ KERNELS: dict[str, Sequence[Kernel]] = {
 
 
 def _check_layer(node: Node) -> None:
-    """A layer in 16 bits is a float32 node whose source alone is stored in 16 bits."""
-    source, *parameters = node.inputs
-    may_be_low = node.op != "matmul" and source.dtype in dtypes.LOW_FLOATS
-    for value in (node, *parameters, *([] if may_be_low else [source])):
+    """A layer in 16 bits is a float32 node whose sources alone are stored in 16 bits."""
+    sources = node.inputs[: 2 if node.op == "matmul" else 1]
+    wide = [x for x in sources if x.dtype not in dtypes.LOW_FLOATS]
+    for value in (node, *node.inputs[len(sources) :], *wide):
         require(value.dtype == "float32", f"we have no {value.dtype} kernel for it")
     require("conv" not in node.op or 0 not in node.inputs[1].shape, "its weight is empty")
 

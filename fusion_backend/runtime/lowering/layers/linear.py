@@ -9,6 +9,7 @@ from fusion_backend.onednn import Arg, Implementation, Layout
 from fusion_backend.runtime.builder import PlanBuilder
 from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.lowering.layers.layer import Layer
+from fusion_backend.runtime.lowering.layers.paired import pairing_of
 from fusion_backend.runtime.lowering.layers.panels import (
     emit_fully_connected,
     own_panels,
@@ -22,6 +23,7 @@ from fusion_backend.runtime.lowering.layers.primitives import (
     library_of,
     packed,
 )
+from fusion_backend.runtime.lowering.layers.probe import prefers_onednn
 from fusion_backend.runtime.views import View
 
 # The weights keep, at every batch, the layout that oneDNN wants for this one.
@@ -35,11 +37,22 @@ def has_panels(builder: PlanBuilder, layer: Layer) -> bool:
 
 def own_pays(builder: PlanBuilder, layer: Layer) -> bool:
     """It is level with oneDNN's or faster, takes any number of rows, and needs no OpenMP."""
-    return "avx2" in builder.context.features
+    return "avx2" in builder.context.features and not prefers_onednn(builder, layer)
 
 
 def emit_own(builder: PlanBuilder, layer: Layer, threads: int) -> None:
-    emit_fully_connected(builder, layer, _rows(builder, layer), _panels(builder, layer), threads)
+    pairing = pairing_of(builder, layer)
+    panels = own_panels(builder, layer.weight) if pairing else _panels(builder, layer)
+    emit_fully_connected(builder, layer, _rows(builder, layer), panels, threads, pairing)
+
+
+def has_own_bfloat16(builder: PlanBuilder, layer: Layer) -> bool:
+    return layer.source.dtype == "bfloat16" and layer.weight.is_constant and layer.depth > 0
+
+
+def emit_own_bfloat16(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+    rows, panels = _rows(builder, layer, "bfloat16"), own_panels(builder, layer.weight, "bfloat16")
+    emit_fully_connected(builder, layer, rows, panels, threads)
 
 
 def _rows(builder: PlanBuilder, layer: Layer, dtype: str = "float32") -> View:

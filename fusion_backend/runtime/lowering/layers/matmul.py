@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fusion_backend import native
 from fusion_backend.onednn import Arg, Implementation
 from fusion_backend.runtime.builder import PlanBuilder
+from fusion_backend.runtime.lowering.elementwise import convert
 from fusion_backend.runtime.lowering.layers.epilogue import Epilogue, PostOp
 from fusion_backend.runtime.lowering.layers.layer import Layer
 from fusion_backend.runtime.lowering.layers.primitives import (
@@ -28,7 +29,8 @@ def _factors(builder: PlanBuilder, layer: Layer) -> list[View]:
 
 
 def emit_own(builder: PlanBuilder, layer: Layer, threads: int) -> None:
-    a, b = (x.expand((*layer.shape[:-2], *x.shape[-2:])) for x in _factors(builder, layer))
+    factors = (convert(builder, x, "float32") for x in _factors(builder, layer))
+    a, b = (x.expand((*layer.shape[:-2], *x.shape[-2:])) for x in factors)
     epilogue = Epilogue(builder, layer)
     scale = epilogue.take(_scale)
 
@@ -54,23 +56,31 @@ def is_large(builder: PlanBuilder, layer: Layer) -> bool:
     return all(not is_open(side) and side >= _LARGE for side in sides)
 
 
-def has_onednn(builder: PlanBuilder, layer: Layer) -> bool:
+def low_pays(builder: PlanBuilder, layer: Layer) -> bool:
+    return "amx" in builder.context.features or is_large(builder, layer)
+
+
+def has_onednn(builder: PlanBuilder, layer: Layer, dtype: str = "float32") -> bool:
     """It would need a plan for each value of an open size, unless that is the first batch axis."""
     sides = (layer.depth, *layer.shape[-2:])
     if any(map(is_open, (*sides, *layer.shape[1:]))) or min(sides) <= 1:
         return False
-    return first_fast(_operation(builder, layer).sample(1)) is not None
+    is_stored_so = dtype == "float32" or all(x.dtype == dtype for x in layer.node.inputs)
+    return is_stored_so and first_fast(_operation(builder, layer, dtype).sample(1)) is not None
 
 
-def emit_onednn(builder: PlanBuilder, layer: Layer, threads: int) -> None:
+def emit_onednn(builder: PlanBuilder, layer: Layer, threads: int, dtype: str = "float32") -> None:
     def operands(chosen: Implementation) -> dict[int, View | None]:
-        a, b = (builder.dense(x, _order_for_onednn(x)) for x in _factors(builder, layer))
+        a, b = (
+            builder.dense(convert(builder, x, dtype), _order_for_onednn(x))
+            for x in _factors(builder, layer)
+        )
         return {Arg.SRC: a, Arg.WEIGHTS: b}
 
-    emit_operation(builder, layer, _operation(builder, layer), threads, operands)
+    emit_operation(builder, layer, _operation(builder, layer, dtype), threads, operands)
 
 
-def _operation(builder: PlanBuilder, layer: Layer) -> Operation:
+def _operation(builder: PlanBuilder, layer: Layer, dtype: str) -> Operation:
     library, (rows, *rest) = library_of(builder), layer.shape
     factors = [
         (
@@ -83,13 +93,15 @@ def _operation(builder: PlanBuilder, layer: Layer) -> Operation:
 
     def implementations(request: Request) -> Iterator[Implementation]:
         a, b = (
-            library.strided(shape := (first or request.rows, *sizes), dense_strides(shape, order))
+            library.strided(
+                shape := (first or request.rows, *sizes), dense_strides(shape, order), dtype
+            )
             for first, sizes, order in factors
         )
         out = library.strided((request.rows, *rest), dtype=request.writes)
         return library.matmul(a, b, None, out, request.post_ops, threads=request.threads)
 
-    return Operation("matmul", "float32", rows, (32, 4, 1), implementations)
+    return Operation("matmul", dtype, rows, (32, 4, 1), implementations)
 
 
 def _order_for_onednn(view: View) -> list[int]:

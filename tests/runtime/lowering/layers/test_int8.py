@@ -55,6 +55,12 @@ def test_convolutions_give_the_same_bits(both):
     assert both(randomise(Lambda(block, *layers)), calls) == ["int8 convolution"] * 3
 
 
+def test_grouped_convolutions_give_the_same_bits(both):
+    layers = nn.Conv2d(128, 128, 3, 1, 1, groups=2), nn.ReLU(), nn.Conv2d(128, 256, 3, 2, groups=4)
+    calls = [torch.randn(shape) for shape in ((2, 128, 14, 15), (5, 128, 14, 15))]
+    assert both(randomise(nn.Sequential(*layers)), calls) == ["int8 convolution"] * 2
+
+
 @pytest.mark.parametrize(
     ("layer", "shape"), [(nn.Linear(9000, 32), (9000,)), (nn.Conv2d(1000, 32, 3), (1000, 3, 3))]
 )
