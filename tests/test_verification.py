@@ -298,3 +298,20 @@ def test_a_written_out_gelu_of_infinity_passes_in_16_bits(monkeypatch):
     monkeypatch.setenv("FUSION_VERIFY", "1")
     x[0, 0] = math.inf
     assert torch.equal(symbol.bind()(x).isposinf(), model(x).isposinf())
+
+
+def test_products_that_cancel_to_just_zero_raise_no_alarm():
+    x = torch.tensor([[1.5, -1.5, 2e-8], [1.5, -1.5, 1e-3]])
+    reference = Reference(lambda: [1 / (x @ torch.ones(3, 1))])
+    assert reference.difference([torch.tensor([[-1e12], [1e3]])]) is None
+    assert reference.difference([torch.tensor([[5e7], [1e12]])])
+
+
+def test_a_causal_mask_may_hide_a_nan_from_a_query_that_sees_only_minus_infinity():
+    query, key, value = torch.ones(3, 1, 1, 2, 4)
+    query, key = query.clone(), key.clone()
+    query[..., 0, 0], key[..., 1, 0], value = -math.inf, math.nan, value[..., :3]
+    attend = nn.functional.scaled_dot_product_attention
+    reference = Reference(lambda: [attend(query, key, value, is_causal=True)])
+    assert reference.difference([torch.tensor([[[[0] * 3, [math.nan] * 3]]])]) is None
+    assert reference.difference([torch.tensor([[[[9.0] * 3, [math.nan] * 3]]])])

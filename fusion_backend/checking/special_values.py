@@ -19,6 +19,7 @@ _MASKED_NAN_TRIAL, _NAN_ROW_TRIAL = 3, 4
 UNROUNDED_TRIAL = 5
 _NAN_TRIAL, _LIMIT_TRIAL = 6, 7
 _FLUSHING_TRIAL = 8
+_FORMULA_TRIAL = 10
 _PRODUCTS = ("mm", "bmm", "addmm", "convolution")
 _BLENDS = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 _IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
@@ -64,11 +65,14 @@ class AlternativeAttention(TorchFunctionMode):
     def __init__(self, trial: int) -> None:
         # Several trials mask those scores, to show the noise in the numbers that then come out.
         self._hides, self._spreads = trial % 8 == _MASKED_NAN_TRIAL, trial == _NAN_ROW_TRIAL
+        self._replaces = trial == _FORMULA_TRIAL
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not torch.nn.functional.scaled_dot_product_attention or len(args) < 3:
             return func(*args, **kwargs)
+        if self._replaces and kwargs.get("is_causal"):
+            return _causal_by_formula(*args[:3], kwargs.get("scale"))
         if self._hides and kwargs.get("is_causal"):
             args = (*(x.nan_to_num(0, 0, 0) for x in args[:3]), *args[3:])
         result = func(*args, **kwargs)
@@ -76,6 +80,16 @@ class AlternativeAttention(TorchFunctionMode):
             return result
         is_lost = ~(args[0] @ args[1].mT).isfinite().any(-1, keepdim=True)
         return result.masked_fill(is_lost, math.nan)
+
+
+def _causal_by_formula(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """A hidden score is replaced, whatever it was, and a row of nothing but -inf gives zeros."""
+    if query.ndim > 2 and key.ndim > 2 and 1 < key.shape[-3] < query.shape[-3]:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    is_hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    scores = scores.masked_fill(is_hidden, -math.inf)
+    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0) @ value
 
 
 class Unrounded(TorchFunctionMode):

@@ -46,6 +46,7 @@ _EXACT = frozenset(
 )
 _EXACT_ON_WHOLE_NUMBERS = frozenset({"add", "sub", "mul"})  # such as ids and int8 steps
 _SUMS = frozenset({"addcmul", "addcdiv", "lerp"})  # which may or may not round their product
+_MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "mv", "dot"})
 # Near their zeros, these are differences of numbers near 1.
 _CURVES = frozenset(
     "gelu silu mish elu softplus hardswish hardsigmoid sigmoid tanh erf sin cos log "
@@ -191,6 +192,8 @@ class _Noise(TorchDispatchMode):  # type: ignore[misc]
         result, terms = func(*args, **kwargs), None
         if self._trial == _SNAPPING_TRIAL and name in ("sum", "mean") and args[0].dtype in _NOISE:
             terms = func(args[0].abs(), *args[1:], **kwargs)  # they may cancel to just 0
+        elif self._trial == _SNAPPING_TRIAL and name in _MATRIX_PRODUCTS:
+            _cancel(result, func(*tree_map_only(Tensor, torch.abs, args), **kwargs))
         for x in _floats(result):
             x.copy_(self._perturbed(x, name, terms))
         return result
@@ -218,6 +221,13 @@ class _Noise(TorchDispatchMode):  # type: ignore[misc]
             rounded = perturbed.to(self._precision)  # and so may land on a tie, or on a pole
             perturbed = torch.where(rounded.isfinite(), rounded, perturbed)
         return torch.where(x.isfinite(), perturbed.to(x.dtype), x)
+
+
+def _cancel(result: Tensor, magnitudes: Tensor) -> None:
+    """Make 0 of each sum that a float32's rounding of terms of these magnitudes could."""
+    if result.dtype == torch.float32:
+        is_noise = result.abs() <= torch.finfo(result.dtype).eps * magnitudes
+        result.masked_fill_(is_noise & magnitudes.isfinite(), 0)
 
 
 def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:

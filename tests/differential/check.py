@@ -48,10 +48,12 @@ SKIPS = {
 
 # What is let pass, of what, and the share that it may reach. A short run may pass that by a few.
 _CAPS = (
+    ("models refused", "models", 0.0005, 1),
     ("calls refused", "calls of free sizes", 0.08, 3),
     ("bad ids that no output depends on", "calls with a bad id", 0.05, 3),
     ("calibrations refused", "calibrations", 0.05, 3),
     ("calls with a NaN from padding", "calls that skip padding", 0.15, 3),
+    ("calls with a NaN from an overflow", "calls", 0.0005, 3),
     ("values within noise", "values compared", 0.03, 10_000),
     ("values excused", "values compared", 0.0005, 1_000),
 )
@@ -74,7 +76,13 @@ def check(program, *, exported):
     any_size = mock.patch.object(padding, "MIN_WORK", 0)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), counting, any_size:
         run = _Check(program, reached)
-        (run.with_free_sizes if exported else run.with_fixed_sizes)()
+        reached["models"] += 1
+        try:
+            (run.with_free_sizes if exported else run.with_fixed_sizes)()
+        except fb.CaptureError as error:
+            if not refusals.of_capture(program, error):
+                raise
+            reached["models refused"] += 1
     return reached
 
 
@@ -169,7 +177,10 @@ class _Check:
         try:
             return call.through(fast)
         except fb.IdOutOfRangeError:
-            assert not self.eager[call], f"{name}, {call}: a good id was refused"
+            if self.eager[call]:  # which never reads a shared row that it repeats 0 times
+                is_unread = call.has_bad_id and any(x.shape[:1] == (0,) for x in call.inputs())
+                assert is_unread, f"{name}, {call}: a good id was refused"
+                self.reached["bad ids that no output depends on"] += name == "ONEDNN"
             return "a bad id"
         except fb.InputError as error:
             if call not in self.refused:
@@ -269,11 +280,11 @@ class _Check:
         found = reference.difference(answers)
         if fast._program.skips_padding and name == "ONEDNN":
             self.reached["calls that skip padding"] += 1
-        if found and fast._program.skips_padding and any(x.isnan().any() for x in reference.values):
-            # Eager's NaN may have come from the padding. All other values must still be right.
+        if found and (cause := self.cause_of_nan(fast, call, reference)):
+            # All other values must still be right.
             pairs = zip(answers, reference.values, strict=True)
             found = reference.difference([x.where(~eager.isnan(), eager) for x, eager in pairs])
-            self.reached["calls with a NaN from padding"] += name == "ONEDNN"
+            self.reached[f"calls with a NaN from {cause}"] += name == "ONEDNN"
         if found:
             label = [*self.program.outputs, *self.program.inputs][found[0]]
             raise AssertionError(f"{where}: {label} {found[1]}\n{fast.report()}")
@@ -281,11 +292,23 @@ class _Check:
         # The inputs are compared too, but would only water down the shares of the outputs.
         self.reached["values compared"] -= sum(x.numel() for x in call.inputs())
 
+    def cause_of_nan(self, fast, call, reference):
+        """One for which docs/limits.md says that eager's NaN need not be ours."""
+        if not any(x.isnan().any() for x in reference.values):
+            return None
+        if refusals.overflows(lambda: call.through(self.model)):
+            return "an overflow"
+        return "padding" if fast._program.skips_padding else None
+
     def is_dead(self, call, answers):
         """Whether capture dropped the lookup of a bad id, and a NaN from it would do no harm."""
         if isinstance(self.outcome("NONE", self.symbol.bind(backend="NONE"), call), str):
             return False
-        with mock.patch.object(F, "embedding", functools.partial(_nan_for_bad_ids, F.embedding)):
+        lookups = {
+            "embedding": functools.partial(_nan_for_bad_ids, F.embedding),
+            "embedding_bag": functools.partial(_nan_for_any_bad_id, F.embedding_bag),
+        }
+        with mock.patch.multiple(F, **lookups):
             reference = self.reference(call)
             return reference and not reference.difference(answers)
 
@@ -302,10 +325,16 @@ class _Check:
         self.reached["files saved and loaded"] += 1
 
 
-def _nan_for_bad_ids(embedding, ids, table, *options):
+def _nan_for_bad_ids(embedding, ids, table, *options, **named):
     is_bad = (ids < 0) | (ids >= len(table))
-    rows = embedding(ids.masked_fill(is_bad, 0), table, *options)
+    rows = embedding(ids.masked_fill(is_bad, 0), table, *options, **named)
     return rows.masked_fill(is_bad[..., None], math.nan)
+
+
+def _nan_for_any_bad_id(embedding_bag, ids, table, *options, **named):
+    is_bad = (ids < 0) | (ids >= len(table))
+    bags = embedding_bag(ids.masked_fill(is_bad, 0), table, *options, **named)
+    return bags.masked_fill(is_bad.any(), math.nan)
 
 
 def verifying(symbol):

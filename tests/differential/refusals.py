@@ -1,4 +1,4 @@
-"""Whether a refusal is right. That is judged on what the model does in eager."""
+"""Whether a refusal is right, or a NaN may be missing. That is judged on the model in eager."""
 
 import re
 
@@ -22,6 +22,13 @@ def of_sizes(program, sizes, error):
     return None
 
 
+def of_capture(program, error):
+    """Whether a variance of the example is so large that the float32 sum behind it overflows."""
+    run = _Run(program, 0)
+    is_huge = any(x.nan_to_num(0, 0, 0).abs().gt(1e36).any() for x in run.variances)
+    return is_huge and "does not give the model's answer" in str(error)
+
+
 def of_calibration(program, error):
     """Whether the example has the fault that `error` names."""
     results = _Run(program, 0).results
@@ -30,13 +37,29 @@ def of_calibration(program, error):
     return "have no rows" in str(error) and not all(x.numel() for x in results)
 
 
+def overflows(run):
+    """Whether a product of finite matrices is not finite, as its order of adding may decide."""
+    found = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func.overloadpacket.__name__ in ("mm", "bmm", "addmm"):
+                found.append(all(x.isfinite().all() for x in args) and not result.isfinite().all())
+            return result
+
+    with Watch():
+        run()
+    return any(found)
+
+
 class _Run(TorchDispatchMode):
     """The operators that the model calls on an example of some sizes, and their results."""
 
     def __init__(self, program, sizes):
         super().__init__()
         model, inputs = program.model(), Call(program, sizes, is_example=True).inputs()
-        self.path, self.results = [], list(inputs)
+        self.path, self.results, self.variances = [], list(inputs), []
         with torch._C._AutoDispatchBelowAutograd(), self:
             model(*inputs)
         self.small_sizes = [[min(size, 2) for size in x.shape] for x in self.results]
@@ -49,4 +72,5 @@ class _Run(TorchDispatchMode):
         )
         self.path.append((func, len(tensors), is_cut_short))
         self.results += [x.clone() for x in tensors]
+        self.variances += tensors if func.overloadpacket is torch.ops.aten.var else []
         return result

@@ -104,6 +104,18 @@ def test_a_tolerance_that_excuses_too_much_fails(monkeypatch):
     assert line.startswith("values excused")
 
 
+@pytest.mark.parametrize(("scale", "passes"), [(1e30, True), (1e10, False)])
+def test_a_nan_may_be_lost_only_behind_a_product_that_overflows(monkeypatch, scale, passes):
+    def without_nan(call, model, through=Call.through):
+        results = through(call, model)
+        return [results[0].nan_to_num(0), *results[1:]] if hasattr(model, "report") else results
+
+    monkeypatch.setattr(Call, "through", without_nan)
+    program = one_line(f"((x0 * {scale}) @ (x0 * {scale}).T).sqrt() * 0", fixed(5))
+    with contextlib.nullcontext() if passes else pytest.raises(AssertionError, match="0 for nan"):
+        check(program, exported=False)
+
+
 def example(program):
     return Call(program, 0, is_example=True).inputs()
 
