@@ -72,7 +72,7 @@ class AlternativeAttention(TorchFunctionMode):
         if func is not torch.nn.functional.scaled_dot_product_attention or len(args) < 3:
             return func(*args, **kwargs)
         if self._replaces and kwargs.get("is_causal"):
-            return _causal_by_formula(*args[:3], kwargs.get("scale"))
+            return _causal_by_formula(args[0], args[1], args[2], kwargs.get("scale"))
         if self._hides and kwargs.get("is_causal"):
             args = (*(x.nan_to_num(0, 0, 0) for x in args[:3]), *args[3:])
         result = func(*args, **kwargs)

@@ -111,7 +111,7 @@ def test_a_nan_may_be_lost_only_behind_a_product_that_overflows(monkeypatch, sca
         return [results[0].nan_to_num(0), *results[1:]] if hasattr(model, "report") else results
 
     monkeypatch.setattr(Call, "through", without_nan)
-    program = one_line(f"((x0 * {scale}) @ (x0 * {scale}).T).sqrt() * 0", fixed(5))
+    program = one_line(f"((y := x0.tanh() * {scale}) @ y.T).sqrt() * 0", fixed(5))
     with contextlib.nullcontext() if passes else pytest.raises(AssertionError, match="0 for nan"):
         check(program, exported=False)
 

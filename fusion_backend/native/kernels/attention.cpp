@@ -152,10 +152,10 @@ class Attention final : public Step {
                     query.is_dense(3) && key.is_dense(3) && value.is_dense(3) &&
                     features_ % kLanes == 0;
     const Index widths = depth_ + features_;
-    const Index floats = goes_by_rows_
-                             ? count_of({kMaxRows, key.shape[2] + features_})
-                             : count_of({widths + features_, kMaxStrips * kStripColumns + kBlockKeys}) +
-                                   3 * kBlockKeys * kStripColumns;
+    const Index floats =
+        goes_by_rows_ ? count_of({kMaxRows, key.shape[2] + features_})
+                      : count_of({widths + features_, kMaxStrips * kStripColumns + kBlockKeys}) +
+                            3 * kBlockKeys * kStripColumns;
     const Index band_floats = band ? band->shape[0] + kLanes : 0;
     verdicts_at_ = count_of({band_floats, sizeof(float)});
     reserve_scratch(count_of({floats, sizeof(float)}), verdicts_at_ + count_of({batch_, heads_}));

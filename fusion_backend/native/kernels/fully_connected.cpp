@@ -15,7 +15,9 @@ class FullyConnected final : public Step {
   FullyConnected(const Operand& source, const Operand& panels, const OptionalOperand& bias,
                  const OptionalOperand& addend, Clamp clamp, Activation activation,
                  const std::optional<Pairing>& pairing, const Operand& out, int threads)
-      : Step(kernel_name("fully_connected") + (is_low(source) ? "_bf16" : pairing ? "_paired" : ""),
+      : Step(kernel_name("fully_connected") + (is_low(source) ? "_bf16"
+                                               : pairing      ? "_paired"
+                                                              : ""),
              threads),
         source_(reads(source)),
         panels_(reads(panels)),
@@ -86,7 +88,8 @@ class FullyConnected final : public Step {
     auto* tiles = reinterpret_cast<PairedRows*>(thread_scratch(frame, thread) + kCacheLine);
     for (Index span = 0; span < spans; ++span, tiles += blocks_.largest() / kPairedRows) {
       const Index first = span * kPairedSpan;
-      const Product product = pass(frame, block, panel, first, std::min(kPairedSpan, depth - first));
+      const Product product =
+          pass(frame, block, panel, first, std::min(kPairedSpan, depth - first));
       if (!is_held) pair_rows(product, typical_weight, tiles);
       multiply_paired(product, typical_weight, tiles, columns + span, spans);
     }

@@ -52,8 +52,9 @@ class Int8LayerStep final : public Step {
  public:
   Int8LayerStep(const Operand& source, int row_rank, const Int8Layer& layer, const Operand& out,
                 int threads)
-      : Step(source.dtype == DType::int32 ? kernel_name("int8_epilogue")
-                                          : kernel_name("int8_layer") + (uses_vnni() ? "_vnni" : ""),
+      : Step(source.dtype == DType::int32
+                 ? kernel_name("int8_epilogue")
+                 : kernel_name("int8_layer") + (uses_vnni() ? "_vnni" : ""),
              threads),
         source_(reads(source)),
         row_rank_(row_rank),
@@ -65,7 +66,8 @@ class Int8LayerStep final : public Step {
     take_layer();
 
     // A block of rows stays in the second-level cache while the panels go by.
-    const Index rows = out.shape[0], most = std::clamp<Index>(kCachedBytes / std::max<Index>(depth_, 1), 96, 192);
+    const Index rows = out.shape[0],
+                most = std::clamp<Index>(kCachedBytes / std::max<Index>(depth_, 1), 96, 192);
     Index blocks = ceil_div(rows, most);
     // A narrow layer has too few panels to keep the threads busy.
     if (blocks > 1 || panel_count() < 4 * threads) blocks = round_up(blocks, threads);
@@ -245,9 +247,9 @@ class Int8LayerStep final : public Step {
           uint8_t* staged = block.staged + row * pitch_;
           block.starts[row] = is_staged_ ? staged : frame.data<uint8_t>(source_) + at * item;
           if (rounds_rows()) {
-            finite &= round_row(frame.data<float>(source_) + at,
-                                frame.data<float>(layer_.source_factors), staged,
-                                source_.shape.back(), block.scales[row]);
+            finite &=
+                round_row(frame.data<float>(source_) + at, frame.data<float>(layer_.source_factors),
+                          staged, source_.shape.back(), block.scales[row]);
           } else if (is_staged_) {
             copy_row(frame.data<uint8_t>(source_) + at, staged);
           }

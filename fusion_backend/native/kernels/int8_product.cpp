@@ -19,7 +19,8 @@ FUSION_INLINE IntVec four_bytes(const uint8_t* from) {
   return IntVec{} + group;
 }
 
-// These are in assembly so that one build has VNNI too, and since compilers spill the sums otherwise.
+// These are in assembly so that one build has VNNI too, and since compilers spill the sums
+// otherwise.
 #if FUSION_LANES == 16
 #define FUSION_VNNI(name, sum, a, b) asm(name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #elif FUSION_LANES == 8

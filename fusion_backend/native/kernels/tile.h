@@ -44,7 +44,7 @@ struct Strip {
   template <bool kLow, class Use>
   FUSION_INLINE void with_c(Index row, const Use& use) const {
     const Index stride = product.c_row, at = row * stride + column;
-    kLow && product.low_c ? use(product.low_c + at, stride) : use(product.c + at, stride);
+    kLow&& product.low_c ? use(product.low_c + at, stride) : use(product.c + at, stride);
   }
   template <bool kLow, class Use>
   FUSION_INLINE void with_addend(Index row, const Use& use) const {
@@ -108,7 +108,7 @@ struct Accumulators {
     if (p.activation) {
       alignas(kCacheLine) float values[kRows * kWidth];
       store_to(values, kWidth);
-      (*p.activation)(values, kRows * kWidth);
+      (*p.activation)(values, kRows* kWidth);
       each([&](Vec& sum, int i, Index j) { sum = load(values + i * kWidth + j); });
     }
     strip.with_c<kLow>(row, [&](auto* first, Index stride) { store_to(first, stride); });
