@@ -21,6 +21,8 @@ from fusion_backend.runtime.program import Program
 
 _T = TypeVar("_T")
 
+_MOST_MAGNITUDE = 1e37  # nearer to float32's largest, a rounded value could overflow
+
 
 def with_progress(items: Iterable[_T], description: str, total: int | None = None) -> Iterable[_T]:
     with progress_bar() as bar:
@@ -75,6 +77,11 @@ def observe(
                 found[node].add(values)
             if not np.isfinite([found[node].low, found[node].high]).all():
                 raise InputError(f"{batch.name} gives NaN or inf in {node.name}")
+            if (peak := max(-found[node].low.min(), found[node].high.max())) > _MOST_MAGNITUDE:
+                raise InputError(
+                    f"{batch.name} gives {peak:.2g} in {node.name}, which is too large for int8. "
+                    "Exclude the layers that read it"
+                )
             if collector:
                 collector.collect(node.name, values)
     for node, statistics in found.items():

@@ -16,7 +16,6 @@ from fusion_backend.quantization.settings import Collector, Settings
 from fusion_backend.quantization.statistics import Statistics
 
 _MIN_SCALE = 1e-30
-_MAX_SCALE = 1.3e36  # so that 255 steps stay finite
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +35,7 @@ class QuantParams:
         """The parameters that cover a range: asymmetric for uint8, and symmetric for int8."""
         low, high = min(low, 0), max(high, 0)
         span = max(high, -low) / 127 if dtype == "int8" else (high - low) / 255
-        scale = float(np.float32(min(max(span, _MIN_SCALE), _MAX_SCALE) if span else 1))
+        scale = float(np.float32(max(span, _MIN_SCALE) if span else 1))
         if dtype == "int8":
             return cls("int8", scale, 0)
         return cls("uint8", scale, min(round(-low / scale), 255))

@@ -34,6 +34,8 @@ def of_calibration(program, error):
     results = _Run(program, 0).results
     if "gives NaN or inf" in str(error):
         return not all(x.isfinite().all() for x in results)
+    if "too large for int8" in str(error):
+        return any(x.is_floating_point() and x.abs().gt(1e37).any() for x in results)
     return "have no rows" in str(error) and not all(x.numel() for x in results)
 
 

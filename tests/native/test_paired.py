@@ -1,5 +1,6 @@
 """The paired product: as exact as the plain one where it is taken, and the plain one elsewhere."""
 
+import itertools
 import math
 
 import pytest
@@ -68,6 +69,24 @@ def test_errors_are_like_the_plain_products(draw):
     assert ours.max() < 2e-5
 
 
+def test_the_worst_that_the_guards_let_through_is_within_the_plain_products_bound():
+    """The row is large where the column is 0, and the column is large where the row is 0."""
+    worst, tried = 0, 0
+    for small, low, high in itertools.product(
+        (0.2, 0.3, 0.5), (0.07, 0.15, 0.4, 0.8), (1, 2, 4, 7)
+    ):
+        x, weight = torch.zeros(ROWS, DEPTH), torch.randn(COLUMNS, DEPTH)
+        x[:, :95], x[:, 95:190] = 1 + torch.rand(ROWS, 95) / 9, small + torch.rand(ROWS, 95) / 99
+        weight[0, :95], weight[0, 95:190] = 0, low + torch.rand(95) / 99
+        weight[0, 190:] = high + torch.rand(194) / 9
+        x, weight = x * torch.randn_like(x).sign(), weight * torch.randn_like(weight).sign()
+        error = product(x, weight) - x.double() @ weight.double().T
+        worst = max(worst, (error.abs() / (x.abs() @ weight.abs().T)).max())
+        tried += bool(is_paired(x, weight)[:, 0].any())
+    assert tried >= 10
+    assert worst < 256 * 2**-24
+
+
 def with_first(values, *first):
     return torch.cat([torch.tensor(first), values[len(first) :]])
 
@@ -109,12 +128,11 @@ def test_a_column_that_is_not_safe_takes_its_panel_the_plain_way(spoil):
     assert plain == [*range(native.panel_width())]
 
 
-def test_sums_of_whole_numbers_stay_exact():
-    x, weight = (
-        torch.randint(-9999, 9999, (ROWS, DEPTH)),
-        torch.randint(2, (COLUMNS, DEPTH)) * 2 - 1,
-    )
-    assert_equal(product(x.float(), weight / 4), (x @ weight.T) / 4)
+@pytest.mark.parametrize(("inputs", "weights", "step"), [(9999, 2, 1 / 4), (4, 2000, 1)])
+def test_sums_of_whole_numbers_stay_exact(inputs, weights, step):
+    x = torch.randint(1, inputs, (ROWS, DEPTH))
+    weight = torch.randint(weights, (COLUMNS, DEPTH)) * 2 - weights + 1
+    assert_equal(product(x.float(), weight.float() * step), (x @ weight.T).float() * step)
 
 
 @pytest.mark.parametrize(

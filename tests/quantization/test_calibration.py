@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fusion_backend as fb
 from fusion_backend.quantization import quantize_symbol
-from fusion_backend.quantization.params import QuantParams
 from fusion_backend.quantization.statistics import Statistics
 from tests.helpers import Lambda, randomise
 from tests.patterns.tools import each, rows
@@ -122,6 +121,7 @@ BAD_DATA = {
     "nan": (planted(math.nan), fb.InputError, "batch 1 of calib_data: input .* holds NaN or inf"),
     "inf": (planted(math.inf), fb.InputError, "batch 1 of calib_data: input .* holds NaN or inf"),
     "-inf": (planted(-math.inf), fb.InputError, "batch 1 of calib_data gives NaN or inf"),
+    "a mask's": (planted(-3e38), fb.InputError, "batch 1 of calib_data gives .* for int8"),
     "shape": ([torch.ones(2, 16), torch.ones(2, 15)], fb.InputError, "batch 1 .* dimension 1"),
     "dtype": ([torch.ones(2, 16).long()], fb.InputError, "batch 0 .*int64"),
     "text": (["hello"], fb.InputError, "batch 0 .*not str"),
@@ -192,12 +192,3 @@ def test_optimize_says_when_calib_data_is_missing_or_of_no_use():
         fb.optimize(conv, x, precision=torch.int8)
     with pytest.raises(ValueError, match="calib_data is for precision='int8'"):
         fb.optimize(conv, x, calib_data=[x])
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "int8"])
-def test_no_byte_stands_for_an_infinity(dtype):
-    params = QuantParams.spanning(torch.finfo().min, 1, dtype)
-    limits = torch.iinfo(getattr(torch, dtype))
-    ends = (torch.tensor([limits.min, limits.max]) - params.zero_point) * params.scale
-    assert ends.isfinite().all()
-    assert ends[0] < -1e38

@@ -218,6 +218,10 @@ GROUPED = {
     "groups across panels": (nn.Conv2d(120, 135, 3, 2, groups=5), (120, 9, 8)),
     "groups of several panels": (nn.Conv2d(16, 300, 1, groups=2, bias=False), (16, 3, 4)),
     "odd starts": (nn.Conv1d(13, 13 * 7, 3, dilation=2, padding=1, groups=13), (13, 11)),
+    "deep, with a last panel that reads past the groups": (
+        nn.Conv1d(480, 80, 128, groups=5),
+        (480, 130),
+    ),
     "pairs": (nn.Conv3d(30, 75, 2, groups=15), (30, 3, 4, 3)),
 }
 

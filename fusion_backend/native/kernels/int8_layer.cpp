@@ -113,7 +113,8 @@ class Int8LayerStep final : public Step {
     const Index runs = count(row_rank_, last);
     run_depth_ = round_up(source_.shape[last], kInt8DepthUnit);
     depth_ = count_of({runs, layer_.is_depthwise ? Index{sizeof(int32_t)} : run_depth_});
-    require(depth_ > 0 && depth_ <= kMaxInt8Depth, "an int8 layer has no inputs, or too many");
+    require(depth_ > 0 && (depth_ <= kMaxInt8Depth || layer_.groups.outputs != 0),
+            "an int8 layer has no inputs, or too many");
     for_each_offset(source_, row_rank_, last, 0, runs, [&](Index at) { runs_.push_back(at); });
 
     if (!rounds_rows()) Quantization{}.check(source_.dtype);
@@ -143,6 +144,7 @@ class Int8LayerStep final : public Step {
                 first_input(panel_count() - 1) + read_depth_ <= run_depth_,
             "a panel must read whole units, inside each run");
     depth_ = read_depth_ * std::ssize(runs_);
+    require(depth_ <= kMaxInt8Depth, "an int8 layer has too many inputs");
     read_runs_ = runs_;
     for (Index run = 0; is_staged_ && run < std::ssize(runs_); ++run) {
       read_runs_[run] = run * run_depth_;

@@ -10,12 +10,12 @@ namespace {
 
 constexpr int kVectors = kStripColumns / kLanes;
 
-// A safe row has this share of its numbers above this share of their root mean square.
-constexpr float kLargeShare = 3.f / 8, kLarge = 1.f / 8;
+// Without its largest quarter, a safe row still has so much weight: see `pair_row`.
+constexpr float kLeastSupport = 1.f / 16;
 // The root mean square of its products x0 x1 is at most so many times its mean square.
 constexpr float kMostCorrelation = 4;
-// A safe column's lower quartile and root mean square, as multiples of the typical weight.
-constexpr float kLeastQuartile = 1.f / 16, kMostSpread = 6;
+// With the typical weight t, a safe column has size^2 + t^2 <= kMostExcess * quartile * t.
+constexpr float kMostExcess = 32;
 // Between these sizes, no fourth power overflows or vanishes.
 constexpr float kLeastSize = 1e-8f, kMostSize = 1e8f;
 
@@ -43,14 +43,16 @@ bool pair_row(const float* from, const float* next, Index depth, float typical_w
   tile.unscale[row] = 1 / scale;
   tile.correction[row] = products * scale * scale;
 
-  Vec large{};
+  // With the magnitudes capped, a column's smallest quarter can meet only so much of their sum.
+  const Vec cap = splat(size / 2);
+  Vec capped{};
   for (Index k = 0; k < depth; k += kLanes) {
     __builtin_prefetch(next + k);
     const Vec x = load(from + k);
-    large = abs(x) >= kLarge * size ? large + 1 : large;
+    capped += smaller(abs(x), cap);
     store(tile.scaled[row] + k, x * scale);
   }
-  return sum_lanes(large) >= kLargeShare * depth;
+  return sum_lanes(capped) / depth - cap[0] / 4 >= kLeastSupport * size;
 }
 
 // Left to itself, the compiler moves the sums from register to register.
@@ -134,9 +136,8 @@ void multiply_paired(const Product& p, float typical_weight, const PairedRows* t
   float corrections[kStripColumns], bias[kStripColumns];
   for (Index j = 0; j < p.columns; ++j) {
     const ColumnSummary& column = summaries[j * stride];
-    const bool is_safe = column.quartile >= kLeastQuartile * typical_weight &&
-                         column.size <= kMostSpread * typical_weight;
-    if (!is_safe) return multiply(p);
+    const float squares = column.size * column.size + typical_weight * typical_weight;
+    if (!(squares <= kMostExcess * column.quartile * typical_weight)) return multiply(p);
     corrections[j] = column.correction;
     bias[j] = p.bias ? p.bias[j] : 0;
   }

@@ -21,7 +21,6 @@ from fusion_backend.runtime.rewrites.bands import drop_true_terms, use_bands
 from fusion_backend.runtime.rewrites.batch_norm import decompose_batch_norms
 from fusion_backend.runtime.rewrites.int8 import keep_int8_tables, use_int8_kernels
 from fusion_backend.runtime.rewrites.int8_emulation import emulate_int8
-from fusion_backend.runtime.rewrites.matrix_units import open_attention
 from fusion_backend.runtime.rewrites.padding import skip_padding
 from fusion_backend.runtime.rewrites.precision import write_out_roundings
 from fusion_backend.runtime.rewrites.retrieval import fuse_retrieval
@@ -101,8 +100,6 @@ def _rewrites(
         yield partial(fold_tables, context=context)
         yield merge_sibling_layers
     yield partial(write_out_roundings, with_kernels=context.features if context else ())
-    if context and context.features >= {"amx", "bfloat16"}:
-        yield open_attention
     yield decompose_batch_norms
     if context and context.options.skips("padding"):
         yield partial(skip_padding, context=context, may_zero=may_zero)

@@ -1,35 +1,46 @@
-"""Attention in bfloat16 as two products and a softmax, so that oneDNN can put it on AMX.
+"""The products of two computed values that oneDNN may take in 16 bits, as it alone can on AMX."""
 
-Only where our own kernel has nothing to skip, and where the lengths are fixed: a primitive would
-need a plan for each. The scores stay float32, and the weights are rounded, as in torch's kernel.
-"""
+import math
 
-from fusion_backend.graph import Graph, Node
+from fusion_backend.graph import Node
 from fusion_backend.graph.build import apply, constant
-from fusion_backend.runtime.groups import rewrite
-from fusion_backend.runtime.rewrites.precision import is_large_product
 
+_LEAST_SIDE = 32
 _MOST_KEYS = 2048  # since all the scores are held at once
 
 
-def open_attention(graph: Graph) -> Graph:
-    """For a graph whose roundings are written out."""
-    return rewrite(graph, _opened)
+def is_large_product(*factors: Node) -> bool:
+    """Its sides must be fixed, since a primitive would need a plan for each size."""
+    return all(
+        not x.is_constant
+        and len(x.shape) >= 2
+        and all(isinstance(side, int) and side >= _LEAST_SIDE for side in x.shape[-2:])
+        for x in factors
+    )
 
 
-def _opened(node: Node, inputs: tuple[Node, ...]) -> Node | None:
-    if node.op != "attention" or inputs[3:] or node.attrs["causal"]:
-        return None
-    if not all(x.op == "cast" and x.inputs[0].dtype == "bfloat16" for x in inputs):
-        return None
-    query, key, value = (x.inputs[0] for x in inputs)
-    if len({x.shape[:-2] for x in inputs}) > 1 or not isinstance(node.attrs["scale"], float):
-        return None
-    if not is_large_product(*inputs) or int(key.shape[-2]) > _MOST_KEYS:  # type: ignore[arg-type]
-        return None
+def can_open(node: Node) -> bool:
+    """Whether it is attention in bfloat16, with no mask by which our own kernel could skip keys."""
+    if node.op != "attention" or node.inputs[3:] or node.attrs["causal"]:
+        return False
+    if {x.dtype for x in (node, *node.inputs)} != {"bfloat16"} or not is_large_product(
+        *node.inputs
+    ):
+        return False
+    keys, has_one_batch = node.inputs[1].shape[-2], len({x.shape[:-2] for x in node.inputs}) == 1
+    is_short = isinstance(keys, int) and keys <= _MOST_KEYS
+    return is_short and has_one_batch and isinstance(node.attrs["scale"], float)
+
+
+def opened(node: Node, query: Node, key: Node, value: Node) -> Node:
+    """Two products and a softmax, in float32. The weights are rounded, as in torch's kernel."""
     *batch, rows, columns = range(len(key.shape))
     turned = apply("permute", key, axes=(*batch, columns, rows))
     products = apply("matmul", query, turned, dtype="float32")
     scores = apply("mul", products, constant(node.attrs["scale"], "float32"))
-    weights = apply("cast", apply("softmax", scores, axis=columns), dtype="bfloat16")
-    return apply("matmul", weights, value, dtype="float32")
+    weights = apply("softmax", scores, axis=columns)
+    if node.attrs["masked_rows_zero"]:
+        peaks = apply("amax", scores, axes=(columns,), keepdim=True)
+        is_blind = apply("eq", peaks, constant(-math.inf, "float32"))
+        weights = apply("where", is_blind, constant(0, "float32"), weights)
+    return apply("matmul", apply("cast", weights, dtype="bfloat16"), value, dtype="float32")

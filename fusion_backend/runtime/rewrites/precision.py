@@ -14,30 +14,20 @@ from fusion_backend.graph.build import apply
 from fusion_backend.graph.node import Recipe
 from fusion_backend.ops import MOVERS
 from fusion_backend.runtime.groups import adopted
+from fusion_backend.runtime.rewrites import matrix_units
 
 _FULL = "float32"
 _CASTS = ("cast", "amp_cast")
 _ANY_DTYPE = "reshape expand permute slice select concat stack index gather".split()
 _READ_LOW = ("linear", "conv", "conv_transpose")  # their first input
-_LEAST_SIDE = 32  # of a `matmul` that reads both its inputs low
 
 
 def write_out_roundings(graph: Graph, with_kernels: Collection[str]) -> Graph:
-    """`with_kernels` are the low dtypes that this CPU computes in."""
+    """`with_kernels` has the low dtypes that this CPU computes in, and "amx" if it has that."""
     values = (x for node in graph.nodes for x in (node, *node.inputs))
     if not any(x.dtype in dtypes.LOW_FLOATS for x in values):
         return graph
     return _Widening(graph, with_kernels).run()
-
-
-def is_large_product(*factors: Node) -> bool:
-    """Whether the matrices are computed at run time, and have fixed sides that suit oneDNN."""
-    return all(
-        not x.is_constant
-        and len(x.shape) >= 2
-        and all(isinstance(side, int) and side >= _LEAST_SIDE for side in x.shape[-2:])
-        for x in factors
-    )
 
 
 class _Widening:
@@ -67,6 +57,11 @@ class _Widening:
         ):
             return node.replace(inputs=tuple(stored))
 
+        if {"amx", "bfloat16"} <= {*self._with_kernels} and matrix_units.can_open(node):
+            low = (self._as(x, x.dtype, node) for x in node.inputs)
+            self._unrounded[node] = adopted(matrix_units.opened(node, *low), node)
+            return self._rounded(self._unrounded[node], node)
+
         inputs = tuple(self._operand(node, index) for index in range(len(node.inputs)))
         is_low = node.dtype in dtypes.LOW_FLOATS
         if node.op in _CASTS:
@@ -95,7 +90,7 @@ class _Widening:
             and keeps_float
         ):
             return self._unrounded[source]
-        is_product = reader.op == "matmul" and is_large_product(*reader.inputs)
+        is_product = reader.op == "matmul" and matrix_units.is_large_product(*reader.inputs)
         has_kernel = is_product or (index == 0 and reader.op in _READ_LOW)
         reads_low = has_kernel and source.dtype in self._with_kernels
         return self._as(source, source.dtype if reads_low else _FULL, reader)

@@ -53,7 +53,7 @@ def _summary(weights: Array) -> Array:
     size = np.sqrt(np.einsum("nk,nk->n", weights, weights) / count)
     magnitudes = np.abs(weights)
     magnitudes.partition(count // 4, axis=1)
-    # The plain product of small whole numbers is exact, and a model may rely on that.
-    steps = np.ldexp(first, 9 - np.frexp(size)[1][:, None])
+    # The plain product is exact for whole numbers, or steps of 9 bits. A model may rely on that.
+    steps = np.ldexp(first, np.maximum(9 - np.frexp(size)[1][:, None], 0))
     is_whole = (steps == np.rint(steps)).all(axis=1)
     return np.stack([correction, size, np.where(is_whole, 0, magnitudes[:, count // 4])], axis=1)

@@ -164,9 +164,22 @@ def test_attention_in_bfloat16(pretend, needs_bfloat16, isa, settings, axis, on_
     operands = tuple(rounded(torch.randn(2, 3, 197, 64)) for _ in range(3))
     free = {"inputs": [{axis: torch.export.Dim.AUTO}] * 3}
     fast = fb.optimize(model, operands, precision="bfloat16", dynamic_shapes=free)
+    operands[1][1, 2].abs_()
+    operands[0][1, 2, 7, 0] = -torch.inf  # so that this query sees no key
     operands[2][1, 1, 0, 0] = operands[0][0, 0, 5, 0] = torch.nan
     torch.testing.assert_close(
         fast(*operands), model(*operands), rtol=0.01, atol=0.004, equal_nan=True
     )
     assert sum("bfloat16 matmul" in step for step in steps(fast)) == 2 * on_onednn
     assert any(name.startswith("attention") for name in names(fast)) != on_onednn
+
+
+def test_attention_that_the_model_widens_itself_stays_float32(pretend, needs_bfloat16):
+    def model(x, fc):
+        wide = fc(x).float()
+        return F.scaled_dot_product_attention(wide, x.float(), x.float()), wide
+
+    pretend("measured", isa="avx512_core_amx")
+    layer, x = nn.Linear(64, 64).bfloat16(), torch.randn(2, 2, 64, 64).bfloat16()
+    result, wide = fb.optimize(Lambda(model, layer), x, dynamic_shapes={})(x)
+    torch.testing.assert_close(result, F.scaled_dot_product_attention(wide, x.float(), x.float()))
