@@ -287,7 +287,7 @@ SETS: dict[str, tuple[list[Row], tuple[str, ...]]] = {
         ("fusion", "eager"),
     ),
     "precision": (
-        [Row("widedeep", (256,)), Row("minilm", (8, 128)), Row("resnet50", (1,))],
+        [Row("widedeep", (256,)), Row("minilm", (8, 128)), *batches("resnet50", 1, 8)],
         ("fusion", "fusion-bf16", "fusion-f16", "inductor-bf16", "openvino-bf16"),
     ),
     "int8": (
