@@ -10,15 +10,21 @@ namespace {
 
 bool is_low(const Operand& x) { return x.dtype == DType::bfloat16; }
 
+// With few rows, the threads could not share the work of preparing them.
+bool is_paired(const Operand& source, const std::optional<Pairing>& pairing) {
+  return pairing && source.shape[0] >= 16 * kPairedRows;
+}
+
+const char* variant(const Operand& source, const std::optional<Pairing>& pairing) {
+  return is_low(source) ? "_bf16" : is_paired(source, pairing) ? "_paired" : "";
+}
+
 class FullyConnected final : public Step {
  public:
   FullyConnected(const Operand& source, const Operand& panels, const OptionalOperand& bias,
                  const OptionalOperand& addend, Clamp clamp, Activation activation,
                  const std::optional<Pairing>& pairing, const Operand& out, int threads)
-      : Step(kernel_name("fully_connected") + (is_low(source) ? "_bf16"
-                                               : pairing      ? "_paired"
-                                                              : ""),
-             threads),
+      : Step(kernel_name("fully_connected") + variant(source, pairing), threads),
         source_(reads(source)),
         panels_(reads(panels)),
         bias_(reads(bias)),
@@ -26,9 +32,10 @@ class FullyConnected final : public Step {
         out_(writes(out)),
         clamp_(clamp),
         activation_(activation),
-        pairing_(pairing),
+        pairing_(is_paired(source, pairing) ? pairing : std::nullopt),
         blocks_(cached_row_blocks(out.shape[0], panels.shape[1])) {
-    pairing ? plan_paired() : plan_plain();
+    if (pairing) reads(pairing->summaries);  // a plan keeps what is read at any of its sizes
+    pairing_ ? plan_paired() : plan_plain();
   }
 
   void run(const Frame& frame) const override {
@@ -67,7 +74,7 @@ class FullyConnected final : public Step {
 
   // Each thread that works on a block prepares its rows, so each should have blocks of its own.
   void plan_paired() {
-    const Index rows = out_.shape[0], spans = reads(pairing_->summaries).shape[1];
+    const Index rows = out_.shape[0], spans = pairing_->summaries.shape[1];
     const Index unit = rows >= threads_ * kPairedBlock / 3 ? threads_ : 1;
     blocks_ = Pieces(rows, kPairedRows, round_up(ceil_div(rows, kPairedBlock), unit));
     reserve_scratch(kCacheLine +
@@ -257,15 +264,12 @@ StepPtr fully_connected(const Operand& source, const Operand& panels, const Opti
     require(!of_bfloat16 && source.is_dense(1) && depth > 0 && depth % kPairedUnit == 0,
             "a paired product takes dense rows of float32, of whole units");
   }
-  // With fewer rows, the threads could not share the work of preparing them.
-  const bool is_paired = pairing && source.shape[0] >= 16 * kPairedRows;
   const Clamp clamp{low, high};
   if (!activation && !of_bfloat16 && DotProducts::pays(source, columns)) {
     return std::make_unique<DotProducts>(source, panels, bias, addend, clamp, out, threads);
   }
   return std::make_unique<FullyConnected>(source, panels, bias, addend, clamp,
-                                          Activation(activation),
-                                          is_paired ? pairing : std::nullopt, out, threads);
+                                          Activation(activation), pairing, out, threads);
 }
 
 }  // namespace fusion::FUSION_ISA

@@ -91,6 +91,12 @@ def test_where_the_product_is_paired(pretend, features, sides, rows, options, is
     assert names(fast)[0].endswith("_paired") == is_paired
 
 
+def test_one_plan_is_plain_for_few_rows_and_paired_for_many(pretend):
+    pretend("measured", "idle_adders")
+    others = [torch.randn(rows, 384) for rows in (200, 0, 95, 96, 1)]
+    check(nn.Linear(384, 384), torch.randn(5, 384), others=others)
+
+
 @torch.no_grad()
 def test_a_paired_layer_follows_an_update_of_its_rows(pretend):
     pretend("measured", "idle_adders")
