@@ -315,3 +315,19 @@ def test_a_causal_mask_may_hide_a_nan_from_a_query_that_sees_only_minus_infinity
     reference = Reference(lambda: [attend(query, key, value, is_causal=True)])
     assert reference.difference([torch.tensor([[[[0] * 3, [math.nan] * 3]]])]) is None
     assert reference.difference([torch.tensor([[[[9.0] * 3, [math.nan] * 3]]])])
+
+
+def test_an_inverse_root_within_reach_of_its_pole_may_be_any_large_number():
+    x = torch.tensor([0.3003, 0.8])
+    reference = Reference(lambda: [(x * 0.9 - 0.27) ** -0.5], torch.bfloat16)
+    near, far = reference.values[0].tolist()
+    assert reference.difference([torch.tensor([1e6, far])]) is None
+    assert reference.difference([torch.tensor([-1e6, far])])
+    assert reference.difference([torch.tensor([near, far * 1.3])])
+
+
+def test_only_a_product_of_zero_may_have_either_sign():
+    reference = Reference(lambda: [1 / (torch.tensor([[0.0], [2]]) @ torch.tensor([[-1.0]]))])
+    for zero in (math.inf, -math.inf):
+        assert reference.difference([torch.tensor([[zero], [-0.5]])]) is None
+    assert reference.difference([torch.tensor([[math.inf], [0.5]])])

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fusion_backend._util.torch_internals import tree_map, tree_map_only
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
-_MASKED_NAN_TRIAL, _NAN_ROW_TRIAL = 3, 4
+_NAN_ROW_TRIAL = 4
 UNROUNDED_TRIAL = 5
 _NAN_TRIAL, _LIMIT_TRIAL = 6, 7
 _FLUSHING_TRIAL = 8
@@ -39,7 +39,19 @@ def alternative_result(trial: int, name: str, func: Any, args: Any, kwargs: Any)
         tiny = torch.finfo(torch.float32).tiny
         args = tree_map_only(Tensor, lambda x: x.masked_fill(x.abs() < tiny, 0), args)
         return func(*args, **kwargs)
+    if name in _PRODUCTS and trial == _FORMULA_TRIAL and args[0].is_floating_point():
+        # A sum of -0 alone is -0 if it starts from its first term, and 0 if it starts from 0.
+        result = func(*args, **kwargs)
+        return torch.where(result == 0, -result, result)
     return None
+
+
+def at_the_pole(name: str, func: Any, args: Any) -> Tensor | None:
+    """Noise that takes an inverse root's argument below 0 might also have left it at 0."""
+    is_inverse_root = name == "rsqrt" or (
+        name == "pow" and isinstance(args[1], float) and args[1] == -0.5
+    )
+    return func(args[0].clamp(min=0), *args[1:]) if is_inverse_root else None
 
 
 def _without_fused_weights(resized: Tensor, shape: Any, scales: Any) -> Tensor:
@@ -63,8 +75,8 @@ class AlternativeAttention(TorchFunctionMode):
     """
 
     def __init__(self, trial: int) -> None:
-        # Several trials mask those scores, to show the noise in the numbers that then come out.
-        self._hides, self._spreads = trial % 8 == _MASKED_NAN_TRIAL, trial == _NAN_ROW_TRIAL
+        # Half the trials mask those scores, to show the noise in the numbers that then come out.
+        self._hides, self._spreads = trial % 2 == 1, trial == _NAN_ROW_TRIAL
         self._replaces = trial == _FORMULA_TRIAL
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -26,6 +26,7 @@ from fusion_backend.checking.special_values import (
     AlternativeAttention,
     Unrounded,
     alternative_result,
+    at_the_pole,
 )
 
 _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -179,6 +180,13 @@ class _Noise(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
         if (other := alternative_result(self._trial, name, func, args, kwargs)) is not None:
+            return other
+        is_coarse = self._precision in SIXTEEN_BITS and not schema_of(func).is_mutable
+        if (
+            is_coarse
+            and self._trial % 4 == 2
+            and (other := at_the_pole(name, func, args)) is not None
+        ):
             return other
         is_exact = name in _EXACT and self._precision == torch.float64
         if is_exact or func.is_view or name == "_unsafe_view":

@@ -13,6 +13,13 @@ from fusion_backend.ops import OPS
 from fusion_backend.ops.elementwise import LEAST_PEAK
 
 
+def _largest(pool: str, rank: int, x: torch.Tensor, *args: Any, **attrs: Any) -> torch.Tensor:
+    """Only some of torch's pools take bytes."""
+    is_bytes = x.dtype in (torch.uint8, torch.int8)
+    result: torch.Tensor = _spatial(pool, rank)(x.float() if is_bytes else x, *args, **attrs)
+    return result.to(x.dtype)
+
+
 def _spatial(stem: str, rank: int) -> Any:
     return getattr(functional, f"{stem}{rank}d")
 
@@ -176,8 +183,8 @@ BY_TYPE: Mapping[str, Callable[..., Any]] = {
     "adaptive_avg_pool": lambda shape, dtype, x, rank: _spatial("adaptive_avg_pool", rank)(
         x, shape[-rank:]
     ),
-    "adaptive_max_pool": lambda shape, dtype, x, rank: _spatial("adaptive_max_pool", rank)(
-        x, shape[-rank:]
+    "adaptive_max_pool": lambda shape, dtype, x, rank: _largest(
+        "adaptive_max_pool", rank, x, shape[-rank:]
     ),
 }
 
@@ -218,7 +225,7 @@ BY_ATTRS: Mapping[str, Callable[..., Any]] = {
     "sliced_ragged_embedding_bag": _sliced_bag,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
-    "max_pool": lambda x, kernel, **attrs: _spatial("max_pool", len(kernel))(x, kernel, **attrs),
+    "max_pool": lambda x, kernel, **attrs: _largest("max_pool", len(kernel), x, kernel, **attrs),
     "avg_pool": lambda x, kernel, count_padding, **attrs: _spatial("avg_pool", len(kernel))(
         x, kernel, count_include_pad=count_padding, **attrs
     ),

@@ -61,6 +61,7 @@ class _Run(TorchDispatchMode):
     def __init__(self, program, sizes):
         super().__init__()
         model, inputs = program.model(), Call(program, sizes, is_example=True).inputs()
+        self._mutates = program.mutates
         self.path, self.results, self.variances = [], list(inputs), []
         with torch._C._AutoDispatchBelowAutograd(), self:
             model(*inputs)
@@ -72,7 +73,9 @@ class _Run(TorchDispatchMode):
         is_cut_short = func is torch.ops.aten.slice.Tensor and any(
             args[0].shape[args[1]] < abs(bound or 0) < 2**31 for bound in args[2:4]
         )
-        self.path.append((func, len(tensors), is_cut_short))
+        # Torch's own way to write a changed piece back asks whether the last is shorter.
+        is_even = self._mutates and len({x.shape for x in tensors}) == 1
+        self.path.append((func, len(tensors), is_cut_short, is_even))
         self.results += [x.clone() for x in tensors]
         self.variances += tensors if func.overloadpacket is torch.ops.aten.var else []
         return result

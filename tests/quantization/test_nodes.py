@@ -160,6 +160,18 @@ def test_pooling_and_the_residual_sum_stay_bytes(residual, dtype):
     assert ("pool", "int8 max_pool") in steps_of(fast)
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["MaxPool", "AdaptiveMaxPool"])
+def test_torch_pools_bytes_too(kind, rank):
+    conv, pool = getattr(nn, f"Conv{rank}d"), getattr(nn, f"{kind}{rank}d")
+    case = Case(apply, conv(4, 8, 1), pool(2), conv(8, 4, 1), draw=rows((4, *[5] * rank)))
+    fast, (inputs,) = case.check(), case.draw(3)
+    assert any("max_pool" in op and dtype == "uint8" for op, dtype in dtypes_of(fast))
+    torch.testing.assert_close(
+        fast.symbol.bind(backend="NONE")(inputs), fast(inputs), atol=0.05, rtol=0
+    )
+
+
 def test_an_excluded_layer_and_the_cheap_ops_beside_it_keep_float32(residual):
     fast = residual.check(excluded_sym_names=["part_0"], excluded_op_names=["avg_pool"])
     assert {("max_pool", "float32"), ("avg_pool", "float32")} <= set(dtypes_of(fast))
