@@ -331,3 +331,10 @@ def test_only_a_product_of_zero_may_have_either_sign():
     for zero in (math.inf, -math.inf):
         assert reference.difference([torch.tensor([[zero], [-0.5]])]) is None
     assert reference.difference([torch.tensor([[math.inf], [0.5]])])
+
+
+@pytest.mark.parametrize(("gap", "passes"), [(1.5e-6, True), (1e-4, False)])
+def test_a_divisor_may_cross_zero_only_within_the_margin_of_its_noise(gap, passes):
+    x = torch.tensor([0.3])
+    reference = Reference(lambda: [3 / (x * 0.9 - (0.27 - gap))])
+    assert (reference.difference([torch.tensor([-1e9])]) is None) == passes

@@ -46,14 +46,6 @@ def alternative_result(trial: int, name: str, func: Any, args: Any, kwargs: Any)
     return None
 
 
-def at_the_pole(name: str, func: Any, args: Any) -> Tensor | None:
-    """Noise that takes an inverse root's argument below 0 might also have left it at 0."""
-    is_inverse_root = name == "rsqrt" or (
-        name == "pow" and isinstance(args[1], float) and args[1] == -0.5
-    )
-    return func(args[0].clamp(min=0), *args[1:]) if is_inverse_root else None
-
-
 def _without_fused_weights(resized: Tensor, shape: Any, scales: Any) -> Tensor:
     """Where a result lies on a pixel, the next one's weight is 0, or by FMA about 1e-8.
 

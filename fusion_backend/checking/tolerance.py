@@ -20,13 +20,13 @@ from fusion_backend._util.torch_internals import (
     tree_map_only,
 )
 from fusion_backend.checking import closeness
+from fusion_backend.checking.poles import Poles
 from fusion_backend.checking.special_values import (
     SIXTEEN_BITS,
     UNROUNDED_TRIAL,
     AlternativeAttention,
     Unrounded,
     alternative_result,
-    at_the_pole,
 )
 
 _NOISE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -47,7 +47,6 @@ _EXACT = frozenset(
 )
 _EXACT_ON_WHOLE_NUMBERS = frozenset({"add", "sub", "mul"})  # such as ids and int8 steps
 _SUMS = frozenset({"addcmul", "addcdiv", "lerp"})  # which may or may not round their product
-_MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "mv", "dot"})
 # Near their zeros, these are differences of numbers near 1.
 _CURVES = frozenset(
     "gelu silu mish elu softplus hardswish hardsigmoid sigmoid tanh erf sin cos log "
@@ -76,6 +75,7 @@ class Reference:
         self._least_noise = _TIE_NOISE if same_roundings else _NOISE.get(precision, _INT8_NOISE)
         self._trials = 0
         self._most_trials = _SIXTEEN_BIT_TRIALS if precision in SIXTEEN_BITS else _TRIALS
+        self._poles = Poles(_MARGIN, self._most_trials)
         self._bounds = []
         tiny = torch.finfo(precision).tiny if precision.is_floating_point else 0
         for x in self.values:
@@ -105,7 +105,9 @@ class Reference:
     def _run_trial(self) -> None:
         self._trials += 1
         is_wide = self._trials == UNROUNDED_TRIAL and self._precision in SIXTEEN_BITS
-        mode = Unrounded() if is_wide else _Noise(self._trials, self._precision, self._least_noise)
+        self._poles.start(self._trials)
+        noise = _Noise(self._trials, self._precision, self._least_noise, self._poles)
+        mode = Unrounded() if is_wide else noise
         try:
             with mode, AlternativeAttention(self._trials):
                 noisy = self._compute()
@@ -172,22 +174,17 @@ def _distance(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Noise(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, trial: int, precision: torch.dtype, least: float) -> None:
+    def __init__(self, trial: int, precision: torch.dtype, least: float, poles: Poles) -> None:
         super().__init__()
         self._generator, self._precision = torch.Generator().manual_seed(trial), precision
-        self._trial, self._least = trial, least
+        self._trial, self._least, self._poles = trial, least, poles
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
         if (other := alternative_result(self._trial, name, func, args, kwargs)) is not None:
             return other
-        is_coarse = self._precision in SIXTEEN_BITS and not schema_of(func).is_mutable
-        if (
-            is_coarse
-            and self._trial % 4 == 2
-            and (other := at_the_pole(name, func, args)) is not None
-        ):
-            return other
+        if not schema_of(func).is_mutable:
+            args = self._poles.arguments(name, args)
         is_exact = name in _EXACT and self._precision == torch.float64
         if is_exact or func.is_view or name == "_unsafe_view":
             return func(*args, **kwargs)
@@ -200,8 +197,6 @@ class _Noise(TorchDispatchMode):  # type: ignore[misc]
         result, terms = func(*args, **kwargs), None
         if self._trial == _SNAPPING_TRIAL and name in ("sum", "mean") and args[0].dtype in _NOISE:
             terms = func(args[0].abs(), *args[1:], **kwargs)  # they may cancel to just 0
-        elif self._trial == _SNAPPING_TRIAL and name in _MATRIX_PRODUCTS:
-            _cancel(result, func(*tree_map_only(Tensor, torch.abs, args), **kwargs))
         for x in _floats(result):
             x.copy_(self._perturbed(x, name, terms))
         return result
@@ -229,13 +224,6 @@ class _Noise(TorchDispatchMode):  # type: ignore[misc]
             rounded = perturbed.to(self._precision)  # and so may land on a tie, or on a pole
             perturbed = torch.where(rounded.isfinite(), rounded, perturbed)
         return torch.where(x.isfinite(), perturbed.to(x.dtype), x)
-
-
-def _cancel(result: Tensor, magnitudes: Tensor) -> None:
-    """Make 0 of each sum that a float32's rounding of terms of these magnitudes could."""
-    if result.dtype == torch.float32:
-        is_noise = result.abs() <= torch.finfo(result.dtype).eps * magnitudes
-        result.masked_fill_(is_noise & magnitudes.isfinite(), 0)
 
 
 def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:
