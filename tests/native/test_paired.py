@@ -55,7 +55,6 @@ ORDINARY = {
     "huge": lambda x: x * 1e6,
     "after ReLU": lambda x: (x + 0.2).relu(),
     "all alike": lambda x: 1 + x / 100,
-    "alternating": lambda x: (1 + x / 100) * torch.tensor([1, 1, 1, 1, -1, 1]).repeat(DEPTH // 6),
     "with outliers": lambda x: x * torch.ones(DEPTH).index_fill(0, torch.tensor([7, 300]), 12),
 }
 
@@ -65,7 +64,7 @@ def test_errors_are_like_the_plain_products(draw):
     x, weight = draw(torch.randn(ROWS, DEPTH)), torch.randn(COLUMNS, DEPTH) / 20
     assert is_paired(x, weight).float().mean() > 0.5
     ours, plain = errors(x, weight, True), errors(x, weight, False)
-    assert ours.square().mean().sqrt() < 8 * plain.square().mean().sqrt()
+    assert ours.square().mean().sqrt() < 4 * plain.square().mean().sqrt()
     assert ours.max() < 2e-5
 
 
@@ -95,6 +94,7 @@ UNSAFE_ROWS = {
     "a raw column": lambda x: with_first(x, 1e6),
     "a large pair": lambda x: with_first(x, 20, 20),
     "a few of each size": lambda x: x * torch.logspace(-8, 0, DEPTH),
+    "pairs that pile up": lambda x: torch.tensor([1.0, 1, 1, 1, -1, 1]).repeat(DEPTH // 6),
     "sparse": lambda x: (x - 1).relu(),
     "zeros": lambda x: x * 0,
     "infinity": lambda x: with_first(x, math.inf),

@@ -12,7 +12,7 @@ constexpr int kVectors = kStripColumns / kLanes;
 
 // Without its largest quarter, a safe row still has so much weight: see `pair_row`.
 constexpr float kLeastSupport = 1.f / 16;
-// The root mean square of its products x0 x1 is at most so many times its mean square.
+// Its products x0 x1 are typically at most so many times its mean square, and do not pile up.
 constexpr float kMostCorrelation = 4;
 // With the typical weight t, a safe column has size^2 + t^2 <= kMostExcess * quartile * t.
 constexpr float kMostExcess = 32;
@@ -36,6 +36,7 @@ bool pair_row(const float* from, const float* next, Index depth, float typical_w
   const float size = std::sqrt(mean_square), most = kMostCorrelation * mean_square;
   if (!(kLeastSize < size && size < kMostSize)) return false;
   if (!(squared_products <= most * most * pairs)) return false;
+  if (!(products * products <= most * most * pairs)) return false;
 
   constexpr uint32_t kExponent = 0x7f800000;
   const float scale =
