@@ -19,7 +19,7 @@ _NAN_ROW_TRIAL = 4
 UNROUNDED_TRIAL = 5
 _NAN_TRIAL, _LIMIT_TRIAL = 6, 7
 _FLUSHING_TRIAL = 8
-_FORMULA_TRIAL = 10
+_ZERO_SIGN_TRIAL = 10
 _PRODUCTS = ("mm", "bmm", "addmm", "convolution")
 _BLENDS = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 _IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__setitem__")
@@ -39,7 +39,7 @@ def alternative_result(trial: int, name: str, func: Any, args: Any, kwargs: Any)
         tiny = torch.finfo(torch.float32).tiny
         args = tree_map_only(Tensor, lambda x: x.masked_fill(x.abs() < tiny, 0), args)
         return func(*args, **kwargs)
-    if name in _PRODUCTS and trial == _FORMULA_TRIAL and args[0].is_floating_point():
+    if name in _PRODUCTS and trial == _ZERO_SIGN_TRIAL and args[0].is_floating_point():
         # A sum of -0 alone is -0 if it starts from its first term, and 0 if it starts from 0.
         result = func(*args, **kwargs)
         return torch.where(result == 0, -result, result)
@@ -69,16 +69,14 @@ class AlternativeAttention(TorchFunctionMode):
     def __init__(self, trial: int) -> None:
         # Half the trials mask those scores, to show the noise in the numbers that then come out.
         self._hides, self._spreads = trial % 2 == 1, trial == _NAN_ROW_TRIAL
-        self._replaces = trial == _FORMULA_TRIAL
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not torch.nn.functional.scaled_dot_product_attention or len(args) < 3:
             return func(*args, **kwargs)
-        if self._replaces and kwargs.get("is_causal"):
-            return _causal_by_formula(args[0], args[1], args[2], kwargs.get("scale"))
         if self._hides and kwargs.get("is_causal"):
-            args = (*(x.nan_to_num(0, 0, 0) for x in args[:3]), *args[3:])
+            query, key, value = args[:3]
+            return _causal_by_formula(query, key, value.nan_to_num(0, 0, 0), kwargs.get("scale"))
         result = func(*args, **kwargs)
         if not self._spreads:
             return result

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from fusion_backend._util.decline import Decline, require
 from fusion_backend.errors import FusionError
-from fusion_backend.graph import Fusion, Graph, Node, dtypes
+from fusion_backend.graph import Fusion, Graph, Node, Shape, dtypes
 from fusion_backend.graph.build import apply, placeholder
 from fusion_backend.graph.graph import every_node
 from fusion_backend.graph.node import noting_reads
 from fusion_backend.graph.weights import constants_of
 from fusion_backend.ops import OPS
+from fusion_backend.ops.entry import alike
 from fusion_backend.report import Declined
 from fusion_backend.subgraph.api import FusedOp, SubgraphProperty, SubgraphSelector
 from fusion_backend.subgraph.order import Contraction
@@ -121,7 +122,7 @@ class _Partitioner:
         self._matches.update(dict.fromkeys(nodes, match))
 
     def _check(self, fused: FusedOp, subgraph: Graph) -> None:
-        def types(graph: Graph) -> list[object]:
+        def types(graph: Graph) -> list[tuple[str, Shape]]:
             return [(node.dtype, node.shape) for node in (*graph.inputs, *graph.outputs)]
 
         where = f"create_node of {self._pattern.name!r}"
@@ -131,11 +132,16 @@ class _Partitioner:
             raise FusionError(
                 f"{where} named its op {fused.op!r}, as a plain op is. Try 'sg_{fused.op}'"
             )
-        if fused.body is not None and types(fused.body) != types(subgraph):
-            raise FusionError(
-                f"{where} gave a body whose inputs and outputs are {types(fused.body)}, "
-                f"for a subgraph whose are {types(subgraph)}"
-            )
+        if fused.body is None or (given := types(fused.body)) == (wanted := types(subgraph)):
+            return
+        # Export may know more of a size than a shape rule does, as that a guard has made it 1.
+        pairs = zip(given, wanted, strict=False)
+        may_agree = all(a == b and alike(x, y) for (a, x), (b, y) in pairs)
+        require(len(given) != len(wanted) or not may_agree, "its body spells a free size otherwise")
+        raise FusionError(
+            f"{where} gave a body whose inputs and outputs are {given}, "
+            f"for a subgraph whose are {wanted}"
+        )
 
     def declined(self) -> list[Declined]:
         return [

@@ -1,5 +1,6 @@
 """The inputs of one call: its sizes, its strides, and any extreme values."""
 
+import copy
 import math
 import random
 
@@ -49,6 +50,12 @@ class Call:
             if spec.shared and self._rows[index] is not None:
                 given[index] = self._layouts[index](self._rows[index])
         return [*model(*given), *inputs]
+
+    def without_nonfinite(self):
+        clean = copy.copy(self)
+        with _disable_current_modes():
+            clean._tensors = [x.nan_to_num(0, 0, 0) for x in self._tensors]
+        return clean
 
     def __str__(self):
         return ", ".join(self._notes)

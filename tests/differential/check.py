@@ -285,6 +285,13 @@ class _Check:
             pairs = zip(answers, reference.values, strict=True)
             found = reference.difference([x.where(~eager.isnan(), eager) for x, eager in pairs])
             self.reached[f"calls with a NaN from {cause}"] += name == "ONEDNN"
+        has_nonfinite = found and not all(x.isfinite().all() for x in call.inputs())
+        if has_nonfinite and fast._program.skips_padding:
+            # An op such as `sign` may have made a number of a NaN from the padding.
+            clean = Reference(lambda: call.without_nonfinite().through(self.model))
+            triples = zip(answers, reference.values, clean.values, strict=True)
+            found = clean.difference([x.where(~_is_close(x, y), z) for x, y, z in triples])
+            self.reached["calls with a NaN from padding"] += name == "ONEDNN"
         if found:
             label = [*self.program.outputs, *self.program.inputs][found[0]]
             raise AssertionError(f"{where}: {label} {found[1]}\n{fast.report()}")
@@ -323,6 +330,10 @@ class _Check:
         else:
             torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
         self.reached["files saved and loaded"] += 1
+
+
+def _is_close(x, y):
+    return x.isclose(y, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 def _nan_for_bad_ids(embedding, ids, table, *options, **named):

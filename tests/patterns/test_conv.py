@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import fusion_backend as fb
 from fusion_backend.testing import check_fusion
 from tests.helpers import Lambda, randomise, reason_for
 from tests.patterns.tools import CONV, assert_one_node, check, each, only, rows
@@ -140,3 +141,15 @@ def test_input_and_weight_of_any_strides():
 def test_batch_norm_alone_takes_its_activation():
     model, expect = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU()), {"sg_batch_norm": 1}
     assert_one_node(check(lambda x, m: m(x), model, inputs=images(), sizes=SIZES, expect=expect))
+
+
+@torch.no_grad()
+def test_a_free_size_that_export_knows_to_be_one_is_no_error():
+    convs = nn.Conv1d(4, 4, 1, stride=3, padding=1), nn.Conv1d(4, 4, 3, padding=1, dilation=2)
+    model, x = randomise(nn.Sequential(*convs, nn.BatchNorm1d(4))), torch.randn(2, 4, 6)
+    fast = fb.optimize(
+        model, x, dynamic_shapes={"input": dict.fromkeys((0, 2), torch.export.Dim.AUTO)}
+    )
+    torch.testing.assert_close(fast(x), model(x))
+    assert not fast.report().torch_ops
+    assert "spells a free size otherwise" in str(fast.report())
