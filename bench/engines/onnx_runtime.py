@@ -27,7 +27,8 @@ def export_onnx(task: Task, path: Path) -> None:
 
 def export_recurrent(task: Task, path: Path) -> None:
     """The TorchScript exporter keeps a recurrent layer whole, for ONNX Runtime's own kernel."""
-    torch.onnx.export(task.model, as_tensors(task.example), str(path), dynamo=False)
+    no_keywords: dict[str, Any] = {}  # or it would take a last argument that is a dict for those
+    torch.onnx.export(task.model, (*as_tensors(task.example), no_keywords), str(path), dynamo=False)
 
 
 def export_fused_bert(task: Task, path: Path) -> None:
