@@ -100,10 +100,14 @@ def _rounded(weight: Array, scales: Array) -> Array:
     return integers
 
 
+def _lost(weight: Array, integers: Array, scales: Array) -> Array:
+    return np.asarray(weight - integers * scales.reshape(-1, *[1] * (weight.ndim - 1)))
+
+
 @recipe("mean_rounding_error")
 @rowwise(3)
 def _mean_error(weight: Array, integers: Array, scales: Array, mean: Array) -> Array:
-    lost = weight - integers * scales.reshape(-1, *[1] * (weight.ndim - 1))
+    lost = _lost(weight, integers, scales)
     return np.asarray(np.einsum("oi,i->o", lost.reshape(*weight.shape[:2], -1).sum(2), mean))
 
 
@@ -126,7 +130,7 @@ def _smoothed_by_group(weight: Array, factors: Array) -> Array:
 
 @recipe("mean_rounding_error_grouped")
 def _mean_error_by_group(weight: Array, integers: Array, scales: Array, mean: Array) -> Array:
-    lost = weight - integers * scales.reshape(-1, *[1] * (weight.ndim - 1))
+    lost = _lost(weight, integers, scales)
     return np.asarray((lost * _by_group(weight, mean)).reshape(len(weight), -1).sum(axis=1))
 
 

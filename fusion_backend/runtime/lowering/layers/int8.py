@@ -109,11 +109,12 @@ def emit_step(
     scale, zero_point = node.attrs["quant_params"] or (1, 0)
     zero_point += 0 if layer.source.dtype == "uint8" else _CENTER
     joins, is_depthwise = int8.joins_last_taps(node), int8.is_depthwise(node)
+    groups = _groups(layer)
     if has_sums := source.dtype == "int32":
         panels = constant(np.empty((-(-int(layer.channels) // width), 0), np.int8))
     elif is_depthwise:
         panels = packed(_depthwise_panels, layer.weight, width=width)
-    elif groups := _groups(layer):
+    elif groups:
         panels = packed(_grouped_panels, layer.weight, outputs=groups[1], width=width, strip=strip)
     else:
         panels = packed(_panels, layer.weight, joins=joins, width=width, strip=strip)
@@ -143,13 +144,9 @@ def emit_step(
         out_factors=scales_of(quantize, -1),
         out_zero_point=quantize.attrs["zero_point"] if quantize else 0,
         is_depthwise=is_depthwise,
-        groups=_groups(layer) or (0, 0),
+        groups=groups or (0, 0),
     )
-    kind = (
-        "depthwise " * is_depthwise
-        + "grouped " * int8.is_grouped(node)
-        + node.op.removeprefix("int8_")
-    )
+    kind = "depthwise " * is_depthwise + "grouped " * bool(groups) + node.op.removeprefix("int8_")
     kind += "" if node.attrs["quant_params"] else ", scaled by row"
 
     def write(out: View) -> None:
